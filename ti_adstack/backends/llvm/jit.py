@@ -1,0 +1,161 @@
+"""Turns LLVM IR text into machine code in this process, by way of the disk cache."""
+
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from ti_adstack.backends.llvm import cache
+
+_BITCODE = Path(__file__).with_name("bitcode")
+_library_numbers = itertools.count()
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+
+@dataclass(frozen=True)
+class Target:
+    cpu: str
+    features: str
+    vector_bits: int
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Machine code, which is unloaded with this object."""
+
+    address: int
+    _library: llvm.ResourceTracker = field(repr=False)
+
+
+_NAMED_TARGETS = {"sse2": Target("x86-64", "", 128), "avx2": Target("x86-64-v3", "", 256)}
+
+
+def target() -> Target:
+    """The host, or the older CPU that TI_ADSTACK_CPU names."""
+    return _target(os.environ.get("TI_ADSTACK_CPU", ""))
+
+
+def compile_module(
+    text: str, entry: str, *, helpers: Sequence[str] = (), inline_helpers: bool = True, quick: bool = False
+) -> Compiled:
+    """Compiles `text`, which has no triple or data layout, for `target()`.
+
+    `helpers` names the bitcode modules from csrc/ that it calls. Their maths functions are inlined if
+    `inline_helpers` is set. `quick` gives up some speed of the code to compile very large bodies in linear time.
+    """
+    code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, quick=quick)
+    library = _load(code, (entry,), _builtins())
+    return Compiled(library[entry], library)
+
+
+def load_helper(name: str, exports: Sequence[str]) -> llvm.ResourceTracker:
+    """Loads a bitcode module by itself. The result maps `exports` to addresses and keeps the code alive."""
+    return _load(_object_code("", None, [name], _target("")), exports)
+
+
+@functools.cache
+def _target(name: str) -> Target:
+    features = llvm.get_host_cpu_features()
+    if not name:
+        vector_bits = 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
+        return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bits)
+    if name not in _NAMED_TARGETS:
+        raise ValueError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
+    if not features.get(name):
+        raise ValueError(f"TI_ADSTACK_CPU is {name!r}, which this CPU does not support")
+    return _NAMED_TARGETS[name]
+
+
+@functools.cache
+def _machine(cpu: Target, level: int) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu.cpu, cpu.features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _bitcode(name: str) -> bytes:
+    return (_BITCODE / f"{name}.bc").read_bytes()
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """Identifies the compiler. The pass pipeline is this file's source."""
+    versions = (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple())
+    return repr(versions).encode() + hashlib.sha256(Path(__file__).read_bytes()).digest()
+
+
+def _object_code(
+    text: str,
+    exports: Sequence[str] | None,
+    helpers: Sequence[str],
+    cpu: Target,
+    *,
+    inline_helpers: bool = False,
+    quick: bool = False,
+) -> bytes:
+    def build() -> bytes:
+        machine = _machine(cpu, int(os.environ.get("CG", 2)))
+        context = llvm.create_context()
+        with _retarget(llvm.parse_assembly(text, context), machine) as module:
+            module.verify()
+            for name in helpers:
+                module.link_in(_retarget(llvm.parse_bitcode(_bitcode(name), context), machine))
+            if exports is not None:
+                _internalise(module, exports, inline_helpers)
+            _optimise(module, machine, quick)
+            return machine.emit_object(module)
+
+    options = repr((exports, cpu, inline_helpers, quick)).encode()
+    return cache.get_or_build([_toolchain(), options, text.encode(), *map(_bitcode, helpers)], build)
+
+
+def _retarget(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    return module
+
+
+def _internalise(module: llvm.ModuleRef, exports: Sequence[str], inline_helpers: bool) -> None:
+    for function in module.functions:
+        if function.is_declaration or function.name in exports:
+            continue
+        function.linkage = "internal"
+        if function.name.startswith("adstack_") and b"noinline" not in b" ".join(function.attributes):
+            function.add_function_attribute("alwaysinline" if inline_helpers else "noinline")
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, quick: bool) -> None:
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    # JITLink keeps the sections of an object together, as the small code model requires.
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def _builtins() -> llvm.ResourceTracker:
+    return load_helper("builtins", ("__powisf2",))
+
+
+def _load(code: bytes, exports: Sequence[str], *dependencies: llvm.ResourceTracker) -> llvm.ResourceTracker:
+    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    for dependency in dependencies:
+        builder.add_jit_library(dependency.name)
+    builder.add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    return builder.link(_linker(), f"adstack{next(_library_numbers)}")
