@@ -1,0 +1,269 @@
+"""Evaluates the expressions of a trace, turning every vector and matrix into its scalars."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ti_adstack.capture import arithmetic, trace
+from ti_adstack.ir import recipes, types
+from ti_adstack.ir.builder import Builder
+from ti_adstack.ir.nodes import Buffer, Cell, Const, Value, const, i32
+from ti_adstack.ir.types import BOOL, I32
+
+
+class Scalars(NamedTuple):
+    shape: trace.Shape
+    values: Sequence[Value]
+
+
+class Place(NamedTuple):
+    """Components of a local, or of one element of a field or array. `positions` are row-major and may vary."""
+
+    root: trace.Variable | trace.Global
+    index: Sequence[Value]
+    shape: trace.Shape
+    positions: Sequence[Value]
+
+
+class SharedLocalError(Exception):
+    """A parallel loop does more to an outer local than add to it."""
+
+
+class Expressions:
+    def __init__(self, source: trace.Trace, aliases: Mapping[Buffer, Buffer]) -> None:
+        self.source, self.aliases = source, aliases
+        self.b = Builder(source.where)
+        self.locals: dict[trace.Variable, Scalars] = {}
+        self.summed: set[trace.Variable] = set()  # outer locals, inside a parallel loop
+        self.stopped: frozenset[Buffer] = frozenset()
+        self.evaluated: dict[trace.Node, Scalars] = {}  # within the current statement
+
+    def scalar(self, node: trace.Node) -> Value:
+        return self.evaluate(node).values[0]
+
+    def flat(self, nodes: Sequence[trace.Node]) -> list[Value]:
+        return [value for node in nodes for value in self.evaluate(node).values]
+
+    def indices(self, nodes: Sequence[trace.Node]) -> list[Value]:
+        return [self.b.cast(value, I32) for value in self.flat(nodes)]
+
+    def evaluate(self, node: trace.Node) -> Scalars:
+        if node not in self.evaluated:
+            self.evaluated[node] = self._evaluate(node)
+        return self.evaluated[node]
+
+    def _evaluate(self, node: trace.Node) -> Scalars:
+        b = self.b
+        match node:
+            case trace.Known():
+                return Scalars((), [node.value])
+            case trace.Variable():
+                if node in self.summed:
+                    raise SharedLocalError
+                return self.locals[node]
+            case trace.Apply():
+                return self._apply(node)
+            case trace.Tensor():
+                return Scalars(node.shape, [b.cast(value, node.type) for value in self.flat(node.elements)])
+            case trace.Subscript():
+                place = self.place(node)
+                if place.root in self.summed:
+                    raise SharedLocalError
+                return Scalars(place.shape, [self._read(place, position) for position in place.positions])
+            case trace.Atomic():
+                return self._atomic(node)
+            case trace.Random():
+                return Scalars((), b.op("random", [], [node.type]))
+            case trace.CellCall():
+                return Scalars((), [self._cell_call(node)])
+        assert isinstance(node, trace.Foreign)
+        b.where = node.where
+        return Scalars(node.shape, b.op("foreign", [], [node.type] * math.prod(node.shape), attr=node.construct))
+
+    def _apply(self, node: trace.Apply) -> Scalars:
+        if node.operation == "ifte":
+            return self._lazily(self.b.cast(self.scalar(node.operands[0]), BOOL), *node.operands[1:])
+        if node.operation in ("logical_and", "logical_or") and not (left := self.evaluate(node.operands[0])).shape:
+            arms = node.operands[::-1] if node.operation == "logical_and" else node.operands
+            return self._lazily(self.b.cast(left.values[0], BOOL), *arms)
+        operands = [self.evaluate(operand) for operand in node.operands]
+        shape = max(operand.shape for operand in operands)
+        self.b.where = node.where
+        rows = zip(*(_broadcast(operand, shape) for operand in operands), strict=True)
+        default_float = self.source.default_float
+        return Scalars(shape, [arithmetic.apply(self.b, node.operation, row, node.type, default_float) for row in rows])
+
+    def _lazily(self, condition: Value, then: trace.Node, otherwise: trace.Node) -> Scalars:
+        """Only the chosen operand is evaluated. The other may index out of bounds."""
+        b, known = self.b, self.evaluated
+        outcomes: list[Scalars] = []
+
+        def arm(node: trace.Node) -> Sequence[Value]:
+            self.evaluated = dict(known)
+            outcomes.append(self.evaluate(node))
+            return outcomes[-1].values
+
+        arms = [b.region((), lambda node=node: arm(node)) for node in (then, otherwise)]
+        self.evaluated = known
+        shape = max(outcome.shape for outcome in outcomes)
+        type = types.promote(*(outcome.values[0].type for outcome in outcomes))
+        # Each arm gives its own value and a filler for the other's, since the common type is known only now.
+        first, second = (_broadcast(outcome, shape) for outcome in outcomes)
+        if first[0].type is second[0].type:
+            arms[0].yields, arms[1].yields = list(first), list(second)
+            return Scalars(shape, b.join(condition, *arms))
+        arms[0].yields = [*first, *(const(value.type, 0) for value in second)]
+        arms[1].yields = [*(const(value.type, 0) for value in first), *second]
+        both = [b.cast(value, type) for value in b.join(condition, *arms)]
+        pairs = zip(both[: len(first)], both[len(first) :], strict=True)
+        return Scalars(shape, [b("select", condition, x, y) for x, y in pairs])
+
+    def _cell_call(self, node: trace.CellCall) -> Value:
+        b, index = self.b, self.indices(node.indices)
+        values = [b.cast(value, field.type) for value, field in zip(self.flat(node.values), node.fields, strict=True)]
+        attr = Cell(node.action, node.container, len(index))
+        [answer] = b.op("cell", [*index, *values], [I32], attr=attr, buffer=node.container.structure)
+        # Storing again what `append` stored gives its values a path for the gradient.
+        for field, value in zip(node.fields, values, strict=True):
+            fits = b("lt", answer, node.container.shape[-1])
+            b.when(fits, lambda field=field, value=value: b.store(field, [*index, answer], value))
+        return b.cast(answer, BOOL) if node.action == "is_active" else answer
+
+    # Places
+
+    def place(self, node: trace.Node) -> Place:
+        b = self.b
+        if not isinstance(node, trace.Subscript):
+            if not isinstance(node, trace.Variable):
+                held = trace.Variable()
+                self.locals[held] = self.evaluate(node)
+                node = held
+            return _whole(node, (), self.locals[node].shape)
+        groups = [self.indices(group) for group in node.groups]
+        if isinstance(node.base, trace.Global):
+            root, [index] = node.base, groups
+            b.where = node.where
+            index = [b("sub", i, offset) for i, offset in zip(index, root.offsets or [0] * len(index), strict=True)]
+            if root.clamped:
+                extents = zip(index, self._buffer(root, 0).shape, strict=False)
+                index = [b("min", b("max", i, 0), b("sub", extent, 1)) for i, extent in extents]
+            return _whole(root, index, root.element_shape)
+        outer = self.place(node.base)
+        extents = [i32(extent) for extent in outer.shape]
+        picked = [recipes.flat_index(b, group, extents) for group in groups]
+        if len(outer.positions) != self._size(outer.root) or not all(p is i32(k) for k, p in enumerate(outer.positions)):
+            picked = [recipes.choose(b, position, outer.positions) for position in picked]
+        elif isinstance(outer.root, trace.Global) and outer.root.clamped:
+            picked = [b("min", b("max", position, 0), len(outer.positions) - 1) for position in picked]
+        b.where = node.where
+        return Place(outer.root, outer.index, node.shape, picked)
+
+    def _size(self, root: trace.Variable | trace.Global) -> int:
+        return math.prod(root.element_shape if isinstance(root, trace.Global) else self.locals[root].shape)
+
+    def _buffer(self, root: trace.Global, component: int) -> Buffer:
+        buffer = root.buffers[component]
+        return self.aliases.get(buffer, buffer)
+
+    def _access(self, place: Place, position: Value, act: Callable[[Buffer, Sequence[Value]], Value]) -> Value:
+        """Apply `act` to the memory of one component."""
+        b, root = self.b, place.root
+        assert isinstance(root, trace.Global)
+        if root.buffers[0].space == "array":
+            shape = root.element_shape
+            trailing = [b("floordiv", position, shape[1]), b("mod", position, shape[1])] if len(shape) == 2 else [position]
+            return act(self._buffer(root, 0), [*place.index, *trailing[: len(shape)]])
+
+        def among(low: int, high: int) -> Sequence[Value]:
+            if high - low == 1:
+                return [act(self._buffer(root, low), place.index)]
+            middle = (low + high) // 2
+            return b.branch(b("lt", position, middle), lambda: among(low, middle), lambda: among(middle, high))
+
+        return among(0, len(root.buffers))[0]
+
+    def _read(self, place: Place, position: Value) -> Value:
+        if isinstance(place.root, trace.Variable):
+            values = self.locals[place.root].values
+            if isinstance(position, Const) and 0 <= position.value < len(values):
+                return values[position.value]
+            return recipes.choose(self.b, position, values)
+        detached = place.root.buffers[0] in self.stopped
+        return self._access(place, position, lambda buffer, index: self.b.load(buffer, index, detached))
+
+    def _write(self, place: Place, position: Value, value: Value) -> None:
+        b, root = self.b, place.root
+        if isinstance(root, trace.Variable):
+            shape, old = self.locals[root]
+            value = b.cast(value, old[0].type)
+            self.define(root, Scalars(shape, [b("select", b("eq", position, k), value, x) for k, x in enumerate(old)]))
+            return
+
+        def store(buffer: Buffer, index: Sequence[Value]) -> Value:
+            b.store(buffer, index, b.cast(value, buffer.type))
+            return i32(0)
+
+        self._access(place, position, store)
+
+    def define(self, variable: trace.Variable, content: Scalars) -> None:
+        self.locals[variable] = content
+        if variable.name:
+            suffixes = itertools.product(*map(range, content.shape))
+            for value, suffix in zip(content.values, suffixes, strict=True):
+                if value.name is None and not isinstance(value, Const):
+                    value.name = variable.name + (str(list(suffix)) if suffix else "")
+
+    def assign(self, node: trace.Assign) -> None:
+        b, target, content = self.b, node.target, self.evaluate(node.value)
+        if (target.root if isinstance(target, trace.Subscript) else target) in self.summed:
+            raise SharedLocalError
+        if isinstance(target, trace.Variable):
+            if old := self.locals.get(target):
+                content = Scalars(old.shape, [b.cast(x, old.values[0].type) for x in _broadcast(content, old.shape)])
+            self.define(target, content)
+            return
+        place = self.place(target)
+        b.where = node.where
+        for position, value in zip(place.positions, _broadcast(content, place.shape), strict=True):
+            self._write(place, position, value)
+
+    def _atomic(self, node: trace.Atomic) -> Scalars:
+        b, operands, place = self.b, self.evaluate(node.operand), self.place(node.target)
+        operation = "add" if node.operation == "sub" else node.operation
+        if place.root in self.summed and (operation != "add" or node.result_used):
+            raise SharedLocalError
+        b.where = node.where
+
+        def update(position: Value, operand: Value) -> Value:
+            def converted(type: types.Type) -> Value:
+                return b("neg", b.cast(operand, type)) if node.operation == "sub" else b.cast(operand, type)
+
+            def in_memory(buffer: Buffer, index: Sequence[Value]) -> Value:
+                if operation == "add" and not node.result_used:
+                    b.accumulate(buffer, index, converted(buffer.type))
+                    return const(buffer.type, 0)
+                return b.atomic(operation, buffer, index, converted(buffer.type))
+
+            if isinstance(place.root, trace.Global):
+                return self._access(place, position, in_memory)
+            # Each component is updated from its own old value, so that a sum stays a sum under a run-time index.
+            old, (shape, values) = self._read(place, position), self.locals[place.root]
+            chosen = [b("eq", position, k) for k in range(len(values))]
+            new = [
+                x if hit is const(BOOL, 0) else b("select", hit, b(operation, x, converted(x.type)), x)
+                for hit, x in zip(chosen, values, strict=True)
+            ]
+            self.define(place.root, Scalars(shape, new))
+            return old
+
+        pairs = zip(place.positions, _broadcast(operands, place.shape), strict=True)
+        return Scalars(place.shape, [update(position, operand) for position, operand in pairs])
+
+
+def _whole(root: trace.Variable | trace.Global, index: Sequence[Value], shape: trace.Shape) -> Place:
+    return Place(root, index, shape, [i32(k) for k in range(math.prod(shape))])
+
+
+def _broadcast(content: Scalars, shape: trace.Shape) -> Sequence[Value]:
+    return content.values if content.shape else list(content.values) * math.prod(shape)

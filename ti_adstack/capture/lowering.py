@@ -1,0 +1,256 @@
+"""Turns the statements of a trace into SSA.
+
+`break` and `continue` become flags: what follows one runs under `if in_trip`, and a loop that can break is guarded.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from ti_adstack import limits
+from ti_adstack.capture import trace
+from ti_adstack.capture.expressions import Expressions, Scalars, SharedLocalError
+from ti_adstack.errors import LimitError, UnsupportedError
+from ti_adstack.ir import recipes
+from ti_adstack.ir.nodes import TRUE, Buffer, Fault, Loop, LoopSource, Parallel, Program, Value, const, i32
+from ti_adstack.ir.types import BOOL
+
+
+@dataclasses.dataclass
+class Lowered:
+    program: Program
+    returned: list[Buffer]
+    # A parallel loop hands out the old values of an outer local, so only a launch in our own order can be replayed.
+    fixes_order: bool
+
+
+def lower(source: trace.Trace, aliases: Mapping[Buffer, Buffer] | None = None) -> Lowered:
+    """`aliases` replaces arrays that are one and the same in this launch."""
+    lowering = _Lowering(source, aliases or {})
+    lowering.body(source.body)
+    return Lowered(Program(source.name, source.where, lowering.b.finish()), lowering.returned, lowering.fixes_order)
+
+
+class _Lowering(Expressions):
+    def __init__(self, source: trace.Trace, aliases: Mapping[Buffer, Buffer]) -> None:
+        super().__init__(source, aliases)
+        self.loops: list[trace.Repeat] = []
+        self.returned: list[Buffer] = []
+        self.fixes_order = False
+        self.top_level = True
+
+    def body(self, body: trace.Body, statements: Sequence[trace.Node] | None = None) -> None:
+        outer, self.stopped = self.stopped, self.stopped | body.stopped
+        self.statements(body.statements if statements is None else statements)
+        self.stopped = outer
+
+    def statements(self, statements: Sequence[trace.Node]) -> None:
+        in_trip = self.loops[-1].in_trip if self.loops else None
+        for position, node in enumerate(statements):
+            if in_trip and (flag := self.locals[in_trip].values[0]) is not TRUE:
+                self.rest_of_trip(flag, in_trip, statements[position:])
+                return
+            if self.b.depth > limits.MAX_NESTING or len(self.loops) > limits.MAX_LOOP_NESTING:
+                raise LimitError(
+                    f"this is nested more than {limits.MAX_LOOP_NESTING} loops or {limits.MAX_NESTING} branches deep.",
+                    node.where,
+                    "Flatten the nest, for instance with ti.ndrange or ti.select.",
+                )
+            self.evaluated, self.b.where = {}, node.where
+            self.statement(node)
+
+    def rest_of_trip(self, flag: Value, in_trip: trace.Variable, statements: Sequence[trace.Node]) -> None:
+        def rest() -> None:
+            self.locals[in_trip] = Scalars((), [TRUE])
+            self.statements(statements)
+
+        self.branch(flag, [in_trip, *self.loops[-1].body.assigned], rest, lambda: None)
+
+    def statement(self, node: trace.Node) -> None:
+        b = self.b
+        match node:
+            case trace.Assign():
+                self.assign(node)
+            case trace.If():
+                condition, assigned = b.cast(self.scalar(node.condition), BOOL), node.then.assigned | node.otherwise.assigned
+                b.where = node.where
+                self.branch(condition, assigned, lambda: self.body(node.then), lambda: self.body(node.otherwise))
+            case trace.For():
+                self.for_loop(node)
+            case trace.While():
+                self.while_loop(node)
+            case trace.Svd():
+                entries = [b.cast(value, node.type) for value in self.evaluate(node.matrix).values]
+                for output, value in zip(node.outputs, b.pure("svd", entries, [node.type] * 21, node.sweeps), strict=True):
+                    self.define(output, Scalars((), [value]))
+            case trace.Custom():
+                self.custom(node)
+            case trace.Print():
+                contents = [piece if isinstance(piece, str) else self.evaluate(piece) for piece in node.pieces]
+                pieces = [piece if isinstance(piece, str) else piece.shape for piece in contents]
+                values = [value for piece in contents if not isinstance(piece, str) for value in piece.values]
+                b.op("print", values, attr=tuple(zip(pieces, node.formats, strict=True)))
+            case trace.Assert():
+                if self.source.debug:
+                    b.check(b.cast(self.scalar(node.condition), BOOL), Fault("assertion", node.message))
+            case trace.Return():
+                for value in self.flat(node.values):
+                    self.returned.append(Buffer("returned", value.type, (), "result"))
+                    b.store(self.returned[-1], (), value)
+            case _:
+                self.evaluate(node)
+
+    # The locals that cross the boundary of a region
+
+    def outer(self, assigned: Iterable[trace.Variable]) -> list[trace.Variable]:
+        return [variable for variable in dict.fromkeys(assigned) if variable in self.locals]
+
+    def pack(self, variables: Sequence[trace.Variable]) -> list[Value]:
+        return [value for variable in variables for value in self.locals[variable].values]
+
+    def unpack(self, variables: Sequence[trace.Variable], values: Sequence[Value]) -> None:
+        remaining = iter(values)
+        for variable in variables:
+            shape, old = self.locals[variable]
+            self.define(variable, Scalars(shape, [next(remaining) for _ in old]))
+
+    def scoped(self, variables: Sequence[trace.Variable], values: Sequence[Value], run: Callable[[], None]) -> list[Value]:
+        """What `variables` hold after `run`, which starts with `values` in them. Its own locals end with it."""
+        count, top_level, self.top_level = len(self.locals), self.top_level, False
+        self.unpack(variables, values)
+        try:
+            run()
+            return self.pack(variables)
+        finally:
+            self.top_level = top_level
+            while len(self.locals) > count:
+                self.locals.popitem()
+
+    def branch(
+        self, condition: Value, assigned: Iterable[trace.Variable], then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        variables = self.outer(assigned)
+        before = self.pack(variables)
+        after = self.b.branch(
+            condition, lambda: self.scoped(variables, before, then), lambda: self.scoped(variables, before, otherwise)
+        )
+        self.unpack(variables, after)
+
+    # Loops
+
+    def trip(self, node: trace.Repeat, statements: Sequence[trace.Node]) -> None:
+        self.locals[node.running] = self.locals[node.in_trip] = Scalars((), [TRUE])
+        self.loops.append(node)
+        try:
+            self.body(node.body, statements)
+        finally:
+            self.loops.pop()
+
+    def for_loop(self, node: trace.For) -> None:
+        b = self.b
+        bounds = [self.indices(pair) for pair in node.bounds]
+        b.where = node.where
+        extents = [b("sub", end, start) for start, end in bounds]
+
+        def iteration(index: Sequence[Value]) -> None:
+            for variable, (start, _), i in zip(node.indices, bounds, index, strict=True):
+                self.define(variable, Scalars((), [b("add", i, start)]))
+            self.trip(node, node.body.statements)
+
+        if self.top_level and not node.serial:
+            if self.parallel_loop(node, extents, iteration):
+                return
+            handed_out = (n.target for n in self.source.unrepeatable if isinstance(n, trace.Atomic) and n.result_used)
+            self.fixes_order |= any(getattr(target, "root", target) in self.locals for target in handed_out)
+        breaks = node.running in node.body.assigned
+        if breaks:
+            self.locals[node.running] = Scalars((), [TRUE])
+        variables = self.outer([node.running, *node.body.assigned])
+
+        def body(index: Sequence[Value], carried: Sequence[Value]) -> Sequence[Value]:
+            return self.scoped(variables, carried, lambda: iteration(index))
+
+        attr = Loop(_source(node, "for"), guarded=breaks)
+        self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, attr, node.cells))
+        self.locals.pop(node.running, None)
+
+    def parallel_loop(
+        self, node: trace.For, extents: Sequence[Value], iteration: Callable[[Sequence[Value]], None]
+    ) -> bool:
+        """False if the loop shares a local in a way that needs one order. Serial order is then as valid as any."""
+        variables = self.outer(node.body.assigned)
+        before, stopped = self.pack(variables), self.stopped
+        zeros = [const(value.type, 0) for value in before]
+        self.summed = set(variables)
+        try:
+            sums = self.b.parallel(
+                extents, lambda *index: self.scoped(variables, zeros, lambda: iteration(index)), Parallel(node.cells)
+            )
+        except SharedLocalError:
+            self.unpack(variables, before)
+            return False
+        finally:
+            self.summed, self.stopped = set(), stopped
+        self.unpack(variables, [self.b("add", start, total) for start, total in zip(before, sums, strict=True)])
+        return True
+
+    def while_loop(self, node: trace.While) -> None:
+        """The test moves to before the loop and to the end of each trip, so that the trips are the user's."""
+        b, statements = self.b, node.body.statements
+        position, test = next(
+            (k, s) for k, s in enumerate(statements) if isinstance(s, trace.If) and node.running in s.otherwise.assigned
+        )
+
+        def evaluate_test() -> None:
+            loops, self.loops = self.loops, []
+            top_level, self.top_level = self.top_level, False
+            self.body(node.body, statements[:position])
+            self.evaluated, self.loops, self.top_level = {}, loops, top_level
+            self.locals[node.running] = Scalars((), [b.cast(self.scalar(test.condition), BOOL)])
+
+        def trip() -> None:
+            self.trip(node, statements[position + 1 :])
+            self.branch(self.locals[node.running].values[0], variables, evaluate_test, lambda: None)
+
+        evaluate_test()
+        variables = self.outer([node.running, *node.body.assigned])
+        b.where = node.where
+        attr = Loop(_source(node, "while"), guarded=True)
+        results = b.loop(i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), attr)
+        self.unpack(variables, results)
+        del self.locals[node.running]
+
+    def custom(self, node: trace.Custom) -> None:
+        b, contents = self.b, [self.evaluate(source) for source in node.inputs]
+        inputs, outputs = [value for content in contents for value in content.values], self.pack(node.outputs)
+
+        def adjoints(*params: Value) -> list[Value]:
+            # The rule reads its inputs and outputs from their variables, and only the seeds from `params`.
+            found: list[Value] = []
+
+            def run() -> None:
+                loops, self.loops = self.loops, []
+                self.body(node.body)
+                self.evaluated, self.loops = {}, loops
+                found.extend(self.flat(node.adjoints))
+
+            self.scoped(node.seeds, params[len(inputs) + len(outputs) :], run)
+            if len(found) != len(inputs):
+                raise UnsupportedError(
+                    f"the custom derivative returns {len(found)} numbers for {len(inputs)} floating-point inputs.",
+                    node.where,
+                    "Return one gradient for each floating-point argument, in its shape.",
+                )
+            return [b.cast(adjoint, value.type) for adjoint, value in zip(found, inputs, strict=True)]
+
+        types = [value.type for value in outputs]
+        regions = [] if node.rule else [b.region([value.type for value in inputs] + types * 2, adjoints)]
+        b.where = node.where
+        self.unpack(node.outputs, b.op("custom", inputs + outputs, types, attr=node.rule, regions=regions))
+
+
+def _source(node: trace.Repeat, keyword: str) -> LoopSource:
+    counts: dict[str, int] = {}
+    for variable, count in node.body.assigned.items():
+        if variable.name:
+            counts[variable.name] = max(count, counts.get(variable.name, 0))
+    return LoopSource(node.where, keyword, counts)

@@ -1,0 +1,223 @@
+"""What Taichi's front end asked of its builder, as plain trees.
+
+Expressions are lazy, as they are in Taichi: each is evaluated where a statement uses it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ti_adstack.errors import Location
+from ti_adstack.ir.nodes import Buffer, Container, Number, Param, Value
+from ti_adstack.ir.types import Type
+
+Shape = tuple[int, ...]
+
+
+class Node:
+    where: Location
+
+
+@dataclass(eq=False)
+class Known(Node):
+    """A constant, an argument or a shape."""
+
+    value: Value
+
+
+@dataclass(eq=False)
+class Variable(Node):
+    name: str | None = None
+    used: bool = False
+
+
+@dataclass(eq=False)
+class Apply(Node):
+    """An element-wise operation, by Taichi's name for it."""
+
+    operation: str
+    operands: Sequence[Node]
+    type: Type | None = None  # the target of a cast
+
+
+@dataclass(eq=False)
+class Tensor(Node):
+    shape: Shape
+    type: Type
+    elements: Sequence[Node]
+
+
+@dataclass(eq=False)
+class Global(Node):
+    """A field, with one buffer for each component, or an array, whose last axes are the components."""
+
+    buffers: Sequence[Buffer]
+    element_shape: Shape
+    offsets: Shape = ()
+    clamped: bool = False
+
+
+@dataclass(eq=False)
+class Subscript(Node):
+    """One index group picks an element; a slice or swizzle has one group for each element of `shape`."""
+
+    base: Node
+    groups: Sequence[Sequence[Node]]
+    shape: Shape = ()
+
+    @property
+    def root(self) -> Node:
+        return self.base.root if isinstance(self.base, Subscript) else self.base
+
+
+@dataclass(eq=False)
+class Atomic(Node):
+    operation: str
+    target: Node
+    operand: Node
+    holder: Variable | None = None  # receives the old value
+
+    @property
+    def result_used(self) -> bool:
+        return self.holder is None or self.holder.used
+
+
+@dataclass(eq=False)
+class Random(Node):
+    type: Type
+
+
+@dataclass(eq=False)
+class CellCall(Node):
+    action: str
+    container: Container
+    indices: Sequence[Node]
+    values: Sequence[Node] = ()
+    fields: Sequence[Buffer] = ()  # where `append` puts the values
+
+
+@dataclass(eq=False)
+class Foreign(Node):
+    """Something that only Taichi can compile."""
+
+    construct: str
+    type: Type
+    shape: Shape = ()
+
+
+@dataclass(eq=False)
+class Body:
+    statements: list[Node] = field(default_factory=list)
+    assigned: dict[Variable, int] = field(default_factory=dict)  # at any depth; the count leaves out inner loops
+    stopped: set[Buffer] = field(default_factory=set)  # by ti.stop_grad
+
+
+@dataclass(eq=False)
+class Assign(Node):
+    target: Node
+    value: Node
+
+
+@dataclass(eq=False)
+class If(Node):
+    condition: Node
+    then: Body = field(default_factory=Body)
+    otherwise: Body = field(default_factory=Body)
+
+
+@dataclass(eq=False)
+class Repeat(Node):
+    """`break` clears `running` and `in_trip`; `continue` clears `in_trip`."""
+
+    body: Body = field(default_factory=Body, init=False)
+    running: Variable = field(default_factory=Variable, init=False)
+    in_trip: Variable = field(default_factory=Variable, init=False)
+
+
+@dataclass(eq=False)
+class For(Repeat):
+    indices: Sequence[Variable]
+    bounds: Sequence[tuple[Node, Node]]
+    serial: bool
+    cells: Container | None = None
+
+
+@dataclass(eq=False)
+class While(Repeat):
+    """The body opens with the statements that compute the condition, and an `If` that breaks on it."""
+
+
+@dataclass(eq=False)
+class Svd(Node):
+    matrix: Node
+    type: Type
+    sweeps: int
+    outputs: Sequence[Variable]
+
+
+@dataclass(eq=False)
+class Custom(Node):
+    """From here on, `outputs` are differentiated by a named rule, or by `body`, which turns `seeds` into `adjoints`."""
+
+    inputs: Sequence[Node]
+    outputs: Sequence[Variable]
+    rule: str | None = None
+    seeds: Sequence[Variable] = ()
+    body: Body = field(default_factory=Body)
+    adjoints: Sequence[Node] = ()
+
+
+@dataclass(eq=False)
+class Print(Node):
+    pieces: Sequence[Node | str]
+    formats: Sequence[str | None]
+
+
+@dataclass(eq=False)
+class Assert(Node):
+    condition: Node
+    message: str
+
+
+@dataclass(eq=False)
+class Return(Node):
+    values: Sequence[Node]
+
+
+@dataclass(eq=False)
+class Trace:
+    name: str
+    where: Location
+    default_float: Type
+    debug: bool
+    check_bounds: bool
+    body: Body = field(default_factory=Body)
+    # How to find each scalar and each array among the arguments of a launch.
+    scalars: dict[Param, Callable[[tuple], Number]] = field(default_factory=dict)
+    arrays: dict[Buffer, Callable[[tuple], Any]] = field(default_factory=dict)
+    fields: dict[Buffer, None] = field(default_factory=dict)
+    unrepeatable: list[Random | Atomic | CellCall] = field(default_factory=list)
+    real_call: Location | None = None
+    refusal: tuple[str, Location] | None = None  # a construct that not even Taichi's own autodiff handles
+
+    @property
+    def may_differ_on_replay(self) -> bool:
+        return any(not isinstance(node, Atomic) or node.result_used for node in self.unrepeatable)
+
+
+def is_pure(statements: Sequence[Node]) -> bool:
+    """Whether statements leave memory alone and read nothing that has a gradient."""
+    pending: list[Any] = list(statements)
+    seen: set[int] = set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Global) and any(buffer.grad for buffer in item.buffers):
+            return False
+        if isinstance(item, (Assign, Atomic)) and isinstance(getattr(item.target, "root", None), Global):
+            return False
+        if isinstance(item, list):
+            pending += item
+        elif isinstance(item, (Node, Body)) and id(item) not in seen:
+            seen.add(id(item))
+            pending += vars(item).values()
+    return True

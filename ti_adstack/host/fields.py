@@ -1,0 +1,200 @@
+"""Taichi's fields as buffers: their layout, their place in a sparse tree and their address."""
+
+import dataclasses
+import functools
+import gc
+import weakref
+from typing import Any
+
+import taichi as ti
+from taichi._lib import core
+from taichi.lang.expr import Expr
+from taichi.lang.field import ScalarField
+from taichi.lang.snode import SNode
+
+from ti_adstack.errors import AdstackError
+from ti_adstack.host import kernels, state
+from ti_adstack.ir.nodes import Buffer, Container, Digit, i32
+from ti_adstack.ir.types import I32
+
+_SPARSE = ("pointer", "bitmasked", "dynamic", "hash")
+_QUANTISED = ("bit_struct", "quant_array")
+
+
+@dataclasses.dataclass(eq=False)
+class Tree:
+    """One allocation of fields."""
+
+    destroyed: bool = False
+    address: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class FieldHandle:
+    snode: Any
+    tree: Tree
+    byte_offset: int  # of the first element, from the start of the tree
+    offsets: tuple[int, ...]  # the user's index of the first element
+    container: Container | None
+    named: bool = False
+
+    @functools.cached_property
+    def field(self) -> Any:
+        return ScalarField(Expr(self.snode.get_expr()))
+
+    @property
+    def address(self) -> int:
+        if self.tree.address is None:
+            self.tree.address = kernels.run_unobserved(_address_finder(), self.field) - self.byte_offset
+        return self.tree.address + self.byte_offset
+
+
+@functools.cache
+def _address_finder() -> Any:
+    def first_address(field: ti.template()) -> ti.u64:  # type: ignore[valid-type]
+        return ti.get_addr(field, [0 for _ in ti.static(field.shape)])
+
+    return kernels.new_kernel(first_address)
+
+
+class Catalogue:
+    """The buffers of one Taichi program. A scalar field has one buffer, whichever kernel meets it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Buffer] = {}
+        self._containers: dict[int, Container] = {}
+        self._trees: dict[int, Tree] = {}
+        self._dead: set[int] = set()
+
+    def buffer(self, snode: Any, grad: Any = None) -> Buffer:
+        """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
+        if snode.id not in self._buffers:
+            self._buffers[snode.id] = self._describe(snode)
+        buffer = self._buffers[snode.id]
+        if buffer.grad is None and grad is not None:
+            buffer.grad = self.buffer(grad)
+        return buffer
+
+    def known(self, snode: Any) -> Buffer | None:
+        return self._buffers.get(snode.id)
+
+    def container(self, snode: Any) -> Container | None:
+        """None for a node with nothing sparse above it."""
+        if snode.type.name == "root":
+            return None
+        if snode.type.name in ("place", "bit_struct"):
+            return self.container(snode.parent)
+        if snode.id not in self._containers:
+            parent = self.container(snode.parent)
+            if parent is None and snode.type.name not in _SPARSE:
+                return None
+            structure = parent.structure if parent else Buffer("active cells", I32, (), "structure", handle=SNode(snode))
+            kind = snode.type.name if snode.type.name in _SPARSE else "dense"
+            self._containers[snode.id] = Container(kind, shape_of(snode), structure, SNode(snode), parent)
+        return self._containers[snode.id]
+
+    def members(self, structure: Buffer) -> list[Buffer]:
+        """Every field, gradients too, under the root of a sparse tree."""
+        return [self.buffer(leaf) for leaf in _leaves(structure.handle.ptr)]
+
+    def forget_tree(self, tree_id: int) -> None:
+        """Taichi hands the number of a destroyed tree to the next one."""
+        self._trees.pop(tree_id, Tree()).destroyed = True
+        self._dead.update(leaf.id for leaf in _leaves(state.runtime().prog.get_snode_root(tree_id)))
+
+    def _describe(self, snode: Any) -> Buffer:
+        path = [snode]
+        while path[0].parent.type.name != "root":
+            path.insert(0, path[0].parent)
+        tree = Tree(destroyed=True) if snode.id in self._dead else self._trees.setdefault(snode.get_snode_tree_id(), Tree())
+        container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
+        byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
+        plain = container is None and not any(node.type.name in _QUANTISED for node in path)
+        return Buffer(
+            snode.name() or "field",
+            type,
+            tuple(map(i32, shape)),
+            "field",
+            handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape), container),
+            layout=_digits(path, type.size) if plain else None,
+            structure=container.structure if container else None,
+            is_gradient=snode.get_snode_grad_type() == core.SNodeGradType.ADJOINT,
+        )
+
+
+_catalogues: weakref.WeakKeyDictionary[Any, Catalogue] = weakref.WeakKeyDictionary()
+
+
+def catalogue() -> Catalogue:
+    runtime = state.runtime()
+    if runtime not in _catalogues:
+        _catalogues[runtime] = Catalogue()
+    return _catalogues[runtime]
+
+
+def buffers_of(field: Any) -> list[Buffer]:
+    """One for each component of a scalar, vector or matrix field."""
+    members = field._get_field_members()
+    grads = field.grad._get_field_members() if field.grad is not None else [None] * len(members)
+    snodes = [(member.ptr.snode(), grad and grad.ptr.snode()) for member, grad in zip(members, grads, strict=True)]
+    return [catalogue().buffer(snode, grad or _find_gradient(snode)) for snode, grad in snodes]
+
+
+def buffer_of_snode(snode: Any) -> Buffer:
+    return catalogue().buffer(snode, _find_gradient(snode))
+
+
+def name_field(field: Any, name: str) -> None:
+    """Fields go by the first name that a user's kernel calls them."""
+    if isinstance(field, ti.StructField):
+        for key, member in field._items:
+            name_field(member, f"{name}.{key}")
+        return
+    buffers = buffers_of(field)
+    for component, buffer in enumerate(buffers):
+        if not buffer.handle.named:
+            buffer.name, buffer.handle.named = name + f"[{component}]" * (len(buffers) > 1), True
+            if buffer.grad:
+                buffer.grad.name = f"{name}.grad" + f"[{component}]" * (len(buffers) > 1)
+
+
+def _find_gradient(snode: Any) -> Any:
+    """For a view such as `get_scalar_field`, which has lost the link to its gradient."""
+    known = catalogue().known(snode)
+    if not snode.has_adjoint() or (known and known.grad):
+        return None
+    for owner in gc.get_objects():
+        if issubclass(type(owner), ti.Field) and getattr(owner, "grad", None) is not None and hasattr(owner, "vars"):
+            for member, grad in zip(owner.vars, owner.grad.vars, strict=True):
+                if member.ptr.get_underlying_ptr_address() == snode.get_expr().get_underlying_ptr_address():
+                    return grad.ptr.snode()
+    raise AdstackError("The gradient of a field cannot be found.", fix="Keep a reference to the field that ti.field made.")
+
+
+def shape_of(snode: Any) -> tuple[int, ...]:
+    return tuple(snode.get_shape_along_axis(axis) for axis in range(snode.num_active_indices()))
+
+
+def _leaves(snode: Any) -> list[Any]:
+    children = [snode.get_ch(k) for k in range(snode.get_num_ch())]
+    return [snode] if snode.is_place() else [leaf for child in children for leaf in _leaves(child)]
+
+
+def _digits(path: list[Any], element_size: int) -> tuple[Digit, ...]:
+    """Each dense node on the way to the field splits some axes; its cells are row-major over them."""
+    leaf = path[-1]
+    shape = shape_of(leaf)
+    axes = leaf.get_physical_index_position()[: len(shape)]
+    above = [1] * len(shape)
+    digits: list[Digit] = []
+    for node in path[:-1]:
+        reached = dict(zip(node.get_physical_index_position(), shape_of(node), strict=False))
+        stride = node.cell_size_bytes // element_size
+        for axis in reversed(range(len(shape))):
+            extent = reached.get(axes[axis], 1) // above[axis]
+            if extent > 1:
+                modulus = extent if above[axis] > 1 else 0
+                above[axis] *= extent
+                digits.append(Digit(axis, shape[axis] // above[axis], modulus, stride))
+                stride *= extent
+    return tuple(digits)

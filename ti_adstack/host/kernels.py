@@ -1,0 +1,150 @@
+"""Taichi's kernel objects: making them, launching them past the hooks, and reading their arguments."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from taichi.lang import kernel_impl
+from taichi.lang.argpack import ArgPackType
+from taichi.lang.enums import AutodiffMode
+from taichi.lang.exception import TaichiAssertionError
+from taichi.lang.matrix import MatrixType
+from taichi.lang.struct import StructType
+from taichi.types import annotations, primitive_types
+
+from ti_adstack.errors import Location, OptionError
+from ti_adstack.host import state
+
+AssertionFailure = TaichiAssertionError
+Getter = Callable[[tuple], Any]
+
+
+def new_kernel(function: Callable[..., Any], reverse: bool = False, like: Any = None) -> Any:
+    """A kernel of our own: not recorded, not taped, and not kept alive by Taichi's list of kernels."""
+    mode = AutodiffMode.REVERSE if reverse else AutodiffMode.NONE
+    kernel = kernel_impl.Kernel(function, mode, _classkernel=like is not None and like.classkernel)
+    state.runtime().kernels.pop()
+    kernel.is_adstack_internal = True
+    return kernel
+
+
+def run_unobserved(kernel: Any, *args: Any) -> Any:
+    """Launch without telling an open Tape or FwdMode."""
+    if kernel.runtime is not state.runtime():
+        kernel.reset()
+        kernel.mapper.mapping.clear()
+    return kernel.launch_kernel(kernel.compiled_kernels[kernel.ensure_compiled(*args)], *args)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For Taichi's own helpers, such as `to_numpy`, which an open Tape would take for the user's launches."""
+    runtime = state.runtime()
+    before = runtime.target_tape, runtime.fwd_mode_manager
+    runtime.target_tape = runtime.fwd_mode_manager = None
+    try:
+        yield
+    finally:
+        runtime.target_tape, runtime.fwd_mode_manager = before
+
+
+def unwrap(kernel: Any) -> tuple[Any, tuple]:
+    """The forward kernel behind what a user calls, and the arguments that are bound to it already."""
+    primal = getattr(kernel, "_primal", None)
+    if not isinstance(primal, kernel_impl.Kernel):
+        raise OptionError(f"{kernel!r} is not a Taichi kernel.", fix="Pass a function that is decorated with @ti.kernel.")
+    is_bound = isinstance(kernel, kernel_impl._BoundedDifferentiableMethod) and not kernel._is_staticmethod
+    return primal, (kernel._kernel_owner,) if is_bound else ()
+
+
+def unwrap_function(function: Any) -> Any:
+    inner = getattr(function, "func", None)
+    if not isinstance(inner, kernel_impl.Func) or inner.is_real_function:
+        raise OptionError(f"{function!r} is not a Taichi function.", fix="Pass a function that is decorated with @ti.func.")
+    return inner
+
+
+def is_kernel(candidate: Any) -> bool:
+    return isinstance(candidate, kernel_impl.Kernel)
+
+
+def primal_of(adjoint: Any) -> Any:
+    if not hasattr(adjoint, "adstack_primal"):
+        adjoint.adstack_primal = next(kernel for kernel in reversed(state.runtime().kernels) if kernel.grad is adjoint)
+    return adjoint.adstack_primal
+
+
+def location_of(kernel: Any) -> Location:
+    return Location(kernel.func.__code__.co_filename, kernel.func.__code__.co_firstlineno)
+
+
+def bind_arguments(kernel: Any, args: tuple, keywords: dict[str, Any]) -> tuple:
+    if not keywords and len(args) == len(kernel.arguments):
+        return args
+    return tuple(kernel_impl._process_args(kernel, args, keywords))
+
+
+def rebuild_return(kernel: Any, numbers: Sequence[Any]) -> Any:
+    """What Taichi would hand back from a launch that returned these scalars."""
+    if kernel.return_type is None:
+        return None
+    context = _ReturnedNumbers(iter(numbers))
+    values = [kernel.construct_kernel_ret(context, type, (k,)) for k, type in enumerate(kernel.return_type)]
+    return values[0] if len(values) == 1 else values
+
+
+class _ReturnedNumbers:
+    def __init__(self, numbers: Iterator[Any]) -> None:
+        self.get_struct_ret_float = lambda _: float(next(numbers))
+        self.get_struct_ret_int = self.get_struct_ret_uint = lambda _: int(next(numbers))
+
+
+class Argument(NamedTuple):
+    name: str
+    annotation: Any
+    get: Getter
+
+    def member(self, position: int) -> "Argument":
+        """An element of a matrix argument, or a member of a struct or an argument pack."""
+        key: Any
+        if isinstance(self.annotation, MatrixType):
+            key = divmod(position, self.annotation.m) if self.annotation.ndim == 2 else position
+            name, annotation = f"{self.name}[{position}]", self.annotation.dtype
+        else:
+            key, annotation = list(self.annotation.members.items())[position]
+            name = f"{self.name}.{key}"
+        return Argument(name, annotation, functools.partial(_member, self.get, key))
+
+
+def _member(get: Getter, key: Any, args: tuple) -> Any:
+    return get(args)[key]
+
+
+def arguments_by_slot(kernel: Any) -> dict[tuple[int, ...], Argument]:
+    """Taichi numbers the arguments that are not templates. Arrays inside argument packs come after all others."""
+    slots: dict[tuple[int, ...], Argument] = {}
+    deferred: list[Argument] = []
+
+    def place(slot: tuple[int, ...], argument: Argument) -> None:
+        slots[slot] = argument
+        if isinstance(argument.annotation, ArgPackType):
+            members = [argument.member(k) for k in range(len(argument.annotation.members))]
+            count = 0
+            for member in members:
+                if _is_passed_by_value(member.annotation):
+                    place((*slot, count), member)
+                    count += 1
+                else:
+                    deferred.append(member)
+
+    passed = [(k, a) for k, a in enumerate(kernel.arguments) if not isinstance(a.annotation, annotations.template)]
+    for slot, (position, argument) in enumerate(passed):
+        place((slot,), Argument(argument.name, argument.annotation, operator.itemgetter(position)))
+    slots.update({(len(passed) + k,): argument for k, argument in enumerate(deferred)})
+    return slots
+
+
+def _is_passed_by_value(annotation: Any) -> bool:
+    return isinstance(annotation, (ArgPackType, MatrixType, StructType)) or id(annotation) in primitive_types.type_ids

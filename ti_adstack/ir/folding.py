@@ -1,0 +1,131 @@
+"""Constant folding and algebraic identities, applied as each operation is built."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import FALSE, TRUE, Const, Value, const, defined_by
+from ti_adstack.ir.types import BOOL, Type
+
+Emit = Callable[..., Value]
+
+
+def fold(emit: Emit, kind: str, args: Sequence[Value], type: Type) -> Value | None:
+    """A simpler value equal to the operation, if there is one. Constants come last in commutative operations."""
+    numbers = [arg.value for arg in args if isinstance(arg, Const)]
+    if len(numbers) == len(args):
+        return const(type, semantics.evaluate(kind, args[-1].type, type, numbers))
+    rule = _RULES.get(kind)
+    return rule(emit, type, *args) if rule else None
+
+
+def _number(value: Value) -> Any:
+    return value.value if isinstance(value, Const) else None
+
+
+def _add(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    if _number(b) == 0:
+        return a
+    if type.is_float:
+        negated = defined_by(b, "neg")
+        return emit("sub", a, negated.args[0]) if negated else None
+    inner = defined_by(a, "add")
+    if inner and isinstance(b, Const) and isinstance(inner.args[1], Const):
+        return emit("add", inner.args[0], emit("add", inner.args[1], b))
+    return None
+
+
+def _sub(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    if _number(b) == 0:
+        return a
+    if type.is_float:
+        return None
+    if a is b:
+        return const(type, 0)
+    if isinstance(b, Const):
+        return emit("add", a, const(type, -b.value))
+    if (total := defined_by(a, "add")) and b in total.args:
+        return total.args[1 - total.args.index(b)]
+    # Taichi spells `a % n` as `a - n * (a // n)`.
+    if product := defined_by(b, "mul"):
+        for factor, divisor in (product.args, product.args[::-1]):
+            if (quotient := defined_by(factor, "floordiv")) and quotient.args == [a, divisor]:
+                return emit("mod", a, divisor)
+    return None
+
+
+def _mul(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    # A literal zero wins over NaN, as under Taichi's default fast_math.
+    if _number(b) == -1:
+        return emit("neg", a)
+    return {0: b, 1: a}.get(_number(b))
+
+
+def _scale(emit: Emit, type: Type, adjoint: Value, slope: Value) -> Value | None:
+    needs_no_guard = isinstance(adjoint, Const) or (isinstance(slope, Const) and math.isfinite(slope.value))
+    return emit("mul", adjoint, slope) if needs_no_guard else None
+
+
+def _select(emit: Emit, type: Type, condition: Value, a: Value, b: Value) -> Value | None:
+    if isinstance(condition, Const) or a is b:
+        return b if condition is FALSE else a
+    if negated := defined_by(condition, "not"):
+        return emit("select", negated.args[0], b, a)
+    if type is not BOOL:
+        return None
+    if isinstance(b, Const):
+        return emit("or", emit("not", condition), a) if b is TRUE else emit("and", condition, a)
+    if isinstance(a, Const):
+        return emit("or", condition, b) if a is TRUE else emit("and", emit("not", condition), b)
+    return None
+
+
+def _cast(emit: Emit, type: Type, a: Value) -> Value | None:
+    if a.type is type:
+        return a
+    inner = defined_by(a, "cast")
+    if inner and inner.args[0].type is BOOL:
+        return emit("cast", inner.args[0], type=type)
+    return emit("ne", a, const(a.type, 0)) if type is BOOL else None
+
+
+def _and(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    return b if _number(b) == 0 else a if a is b or b is const(type, -1) else None
+
+
+def _or(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    return a if _number(b) == 0 or a is b else b if b is const(type, -1) else None
+
+
+def _undoes(kind: str) -> Callable[..., Value | None]:
+    return lambda emit, type, a: inner.args[0] if (inner := defined_by(a, kind)) else None
+
+
+def _neutral(number: int) -> Callable[..., Value | None]:
+    return lambda emit, type, a, b: a if _number(b) == number else None
+
+
+def _idempotent(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
+    return a if a is b else None
+
+
+_RULES: dict[str, Callable[..., Value | None]] = {
+    "add": _add,
+    "sub": _sub,
+    "mul": _mul,
+    "scale": _scale,
+    "select": _select,
+    "cast": _cast,
+    "and": _and,
+    "or": _or,
+    "neg": _undoes("neg"),
+    "not": _undoes("not"),
+    "div": _neutral(1),
+    "floordiv": _neutral(1),
+    "shl": _neutral(0),
+    "shr": _neutral(0),
+    "min": _idempotent,
+    "max": _idempotent,
+    "bitcast": lambda emit, type, a: a if a.type is type else None,
+}

@@ -1,0 +1,12 @@
+"""Stated limits. Past each, a kernel is refused before any gradient is touched."""
+
+# Recomputation makes the adjoint grow with the square of the nesting depth.
+MAX_LOOP_NESTING = 12
+MAX_NESTING = 100
+MAX_OPERATIONS = 200_000
+
+# Trip counters are 32-bit, as Taichi's loop indices are.
+MAX_TRIPS = 2**31 - 1
+
+# Each level of checkpoints replays the loop once more; eight levels of 15 cover MAX_TRIPS.
+MAX_CHECKPOINT_LEVELS = 8
