@@ -1,0 +1,20 @@
+"""The implementations that are compared."""
+
+LABELS = {
+    "ti_adstack": "ti_adstack",
+    "deterministic": "deterministic",
+    "stock": "stock Taichi",
+    "by_hand": "hand-written",
+    "quadrants": "Quadrants",
+    "jax": "JAX",
+}
+OPTIONAL = ("quadrants", "jax")  # named as their packages are; they may live in another environment
+
+
+def environment(peer, arch):
+    return {
+        "BENCHMARK_LANGUAGE": "quadrants" if peer == "quadrants" else "taichi",
+        "JAX_PLATFORMS": arch,
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
