@@ -4,6 +4,9 @@
 #include "coefficients.h"
 #include "rounding.h"
 
+// Internal linkage keeps the cold functions out of COMDAT groups, which Mach-O lacks.
+namespace {
+
 template <typename T, int N>
 struct Trigonometric {
   using S = Simd<T, N>;
@@ -107,3 +110,5 @@ struct Trigonometric {
     return S::flip_sign(S::select(S::sign(x) != 0, pi - angle, angle), S::sign(y));
   }
 };
+
+}  // namespace

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from ti_adstack.backends.llvm import cache
 
 _BITCODE = Path(__file__).with_name("bitcode")
 _library_numbers = itertools.count()
+_linking = threading.RLock()  # so that racing first calls create one linker
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -49,16 +51,19 @@ def compile_module(
     """Compiles `text`, which has no triple or data layout, for `target()`.
 
     `helpers` names the bitcode modules from csrc/ that it calls. Their maths functions are inlined if
-    `inline_helpers` is set. `quick` gives up some speed of the code to compile very large bodies in linear time.
+    `inline_helpers` is set. `quick` is for very large bodies: it skips the code generator's slowest passes.
     """
     code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, quick=quick)
-    library = _load(code, (entry,), _builtins())
+    with _linking:
+        library = _load(code, (entry,), _builtins())
     return Compiled(library[entry], library)
 
 
 def load_helper(name: str, exports: Sequence[str]) -> llvm.ResourceTracker:
     """Loads a bitcode module by itself. The result maps `exports` to addresses and keeps the code alive."""
-    return _load(_object_code("", None, [name], _target("")), exports)
+    code = _object_code("", None, [name], _target(""))
+    with _linking:
+        return _load(code, exports)
 
 
 @functools.cache
@@ -75,9 +80,13 @@ def _target(name: str) -> Target:
 
 
 @functools.cache
-def _machine(cpu: Target, level: int) -> llvm.TargetMachine:
+def _machine(cpu: Target, quick: bool) -> llvm.TargetMachine:
+    features = cpu.features
+    if quick and cpu.vector_bits == 256:
+        # Where LLVM thinks AVX2 gathers slow it expands each into branches, which takes quadratic time.
+        features = f"+fast-gather,{features}".rstrip(",")
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu.cpu, cpu.features, opt=level, reloc="pic", codemodel="small"
+        cpu.cpu, features, opt=1 if quick else 2, reloc="pic", codemodel="small"
     )
 
 
@@ -103,7 +112,7 @@ def _object_code(
     quick: bool = False,
 ) -> bytes:
     def build() -> bytes:
-        machine = _machine(cpu, int(os.environ.get("CG", 2)))
+        machine = _machine(cpu, quick)
         context = llvm.create_context()
         with _retarget(llvm.parse_assembly(text, context), machine) as module:
             module.verify()
@@ -111,7 +120,7 @@ def _object_code(
                 module.link_in(_retarget(llvm.parse_bitcode(_bitcode(name), context), machine))
             if exports is not None:
                 _internalise(module, exports, inline_helpers)
-            _optimise(module, machine, quick)
+            _optimise(module, machine)
             return machine.emit_object(module)
 
     options = repr((exports, cpu, inline_helpers, quick)).encode()
@@ -133,7 +142,8 @@ def _internalise(module: llvm.ModuleRef, exports: Sequence[str], inline_helpers:
             function.add_function_attribute("alwaysinline" if inline_helpers else "noinline")
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, quick: bool) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """-O1 is the only way to the inliner, SROA, early CSE and LICM that every llvmlite version offers."""
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, tuning)
