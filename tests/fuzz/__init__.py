@@ -1,0 +1,1 @@
+"""Random Taichi programs, checked against an oracle that shares no code with the compiler."""
