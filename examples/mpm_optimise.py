@@ -16,7 +16,7 @@ GRAVITY, SHEAR, LAME = 9.8, 20.0, 20.0
 FLOOR_DRAG = 20.0
 WALL = 3  # cells
 SIDE = 0.25
-START, TARGET = (0.4, 0.42), (0.6, 0.5)  # of the block's centre
+START, TARGET = (0.35, 0.42), (0.62, 0.38)  # of the block's centre
 TOLERANCE = 1e-4
 
 

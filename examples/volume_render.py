@@ -92,8 +92,8 @@ def recover(renderer, iterations, rate=1.0):
         if iteration == 1 or iteration % 10 == 0:
             print(f"iteration {iteration}: loss {losses[-1]:.3e}")
         gradient = renderer.density.grad.to_numpy()
-        mean, square = 0.8 * mean + 0.2 * gradient, 0.99 * square + 0.01 * gradient**2
-        change = rate * mean / (1 - 0.8**iteration) / (np.sqrt(square / (1 - 0.99**iteration)) + 1e-12)
+        mean, square = 0.8 * mean + 0.2 * gradient, 0.9 * square + 0.1 * gradient**2
+        change = rate * mean / (1 - 0.8**iteration) / (np.sqrt(square / (1 - 0.9**iteration)) + 1e-12)
         renderer.density.from_numpy(np.maximum(renderer.density.to_numpy() - change, 0))
     return losses
 
@@ -107,7 +107,7 @@ def main():
 
     ti_adstack.install()
     ti.init(arch=ti.cpu)
-    voxels, pixels, views, iterations = (16, 24, 7, 40) if options.small else (48, 96, 13, 100)
+    voxels, pixels, views, iterations = (16, 24, 7, 60) if options.small else (32, 64, 13, 80)
     renderer, truth = Renderer(voxels, pixels, views), ring_and_ball(voxels)
 
     renderer.density.from_numpy(truth)

@@ -28,21 +28,22 @@ class JaxRunner:
         arrays = {name: value for name, value in problem.constants.items() if isinstance(value, np.ndarray)}
         scalars = {name: value for name, value in problem.constants.items() if name not in arrays}
 
-        def pull_back(inputs, seeds, arrays):
+        def pull_back(spare, inputs, seeds, arrays):
             return jax.vjp(lambda *inputs: program(_JaxOps, *inputs, **arrays, **scalars), *inputs)[1](seeds)
 
-        self._pull_back = jax.jit(pull_back)
+        # The last result's memory is reused, as a field's is. Otherwise page faults dominate at large sizes.
+        self._pull_back = jax.jit(pull_back, donate_argnums=0, keep_unused=True)
         self._arguments = jax.block_until_ready(jax.device_put((problem.inputs, problem.seeds, arrays)))
-        self._gradients = None
+        self._gradients = tuple(jax.numpy.zeros_like(values) for values in problem.inputs)
 
     def forward(self):
         """Nothing to do ahead of the gradient."""
 
     def seed(self):
-        self._gradients = None
+        """The seeds are arguments, which nothing consumes."""
 
     def backward(self):
-        self._gradients = self._pull_back(*self._arguments)
+        self._gradients = self._pull_back(self._gradients, *self._arguments)
 
     def sync(self):
         jax.block_until_ready(self._gradients)

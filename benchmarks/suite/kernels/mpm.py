@@ -3,7 +3,8 @@
 from suite.kernels.workload import Workload, filled, zeros
 from suite.language import ti
 
-# Looped over, not unrolled with ti.static: unrolled, stock Taichi takes minutes to compile the adjoint.
+# Looped over, not unrolled with ti.static, for which stock Taichi takes minutes to compile the adjoint.
+# In a loop it mishandles the local vector sums, so its gradient is shown as wrong.
 NEIGHBOURS = 27
 
 
