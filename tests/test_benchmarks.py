@@ -1,0 +1,50 @@
+"""The benchmarks measure right answers. Nothing here asserts on a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+WORKLOADS = "row_reduce pairwise oscillator composite bias mpm3d ray_march stencil mass_spring"
+
+
+def run_script(name, *flags):
+    command = [sys.executable, str(BENCHMARKS / f"{name}.py"), *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def benchmark_results(tmp_path):
+    def run(name, *flags):
+        run_script(name, *flags, "--json", tmp_path / "results.json")
+        return json.loads((tmp_path / "results.json").read_text())["results"]
+
+    return run
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.split())
+def test_hand_written_adjoint_matches_the_oracle_and_ti_adstack(benchmark_results, workload):
+    results = benchmark_results("run", "--workloads", workload, "--scales", 0, "--repeats", 1, "--peers", "ti_adstack")
+    assert [result["peer"] for result in results] == ["by_hand", "ti_adstack"]
+    assert all(result["error"] < 1e-4 for result in results)
+
+
+def test_a_peer_that_is_wrong_or_refuses_is_shown_as_such(benchmark_results, tmp_path):
+    results = benchmark_results("run", "--workloads", "composite", "ray_march", "--scales", 0, "--peers", "stock")
+    assert [result["status"] for result in results if result["peer"] == "stock"] == ["wrong", "refused"]
+
+    run_script("chart", tmp_path / "results.json", tmp_path / "chart.svg")
+    labels = " ".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert "(wrong)" in labels
+    assert "refused" in labels
+
+
+def test_mpm_in_place_matches_the_time_axis_on_stock(benchmark_results):
+    size = ("--cells", 16, "--particles-per-side", 8, "--steps", 128, "--memory-budget", "256KB")
+    _, in_place = benchmark_results("mpm_memory", *size, "--repeats", 0)
+    assert in_place["error"] < 1e-3
