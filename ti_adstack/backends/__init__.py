@@ -1,0 +1,1 @@
+"""IR to something that runs. `interface` is all that the runtime knows of either back end."""

@@ -121,11 +121,11 @@ class Expressions:
 
     def _cell_call(self, node: trace.CellCall) -> Value:
         b, index = self.b, self.indices(node.indices)
-        values = [b.cast(value, field.type) for value, field in zip(self.flat(node.values), node.fields, strict=True)]
-        attr = Cell(node.action, node.container, len(index))
+        values = [b.cast(value, field.type) for value, field in zip(self.flat(node.values), node.fields, strict=False)]
+        attr = Cell(node.action, node.container, len(index), () if values else tuple(node.fields))
         [answer] = b.op("cell", [*index, *values], [I32], attr=attr, buffer=node.container.structure)
         # Storing again what `append` stored gives its values a path for the gradient.
-        for field, value in zip(node.fields, values, strict=True):
+        for field, value in zip(node.fields, values, strict=False):
             fits = b("lt", answer, node.container.shape[-1])
             b.when(fits, lambda field=field, value=value: b.store(field, [*index, answer], value))
         return b.cast(answer, BOOL) if node.action == "is_active" else answer

@@ -81,6 +81,12 @@ class Atomic(Node):
     def result_used(self) -> bool:
         return self.holder is None or self.holder.used
 
+    @property
+    def depends_on_order(self) -> bool:
+        root = getattr(self.target, "root", None)
+        has_gradient = isinstance(root, Global) and root.buffers[0].grad is not None
+        return self.result_used or (has_gradient and self.operation not in ("add", "sub"))
+
 
 @dataclass(eq=False)
 class Random(Node):
@@ -93,7 +99,7 @@ class CellCall(Node):
     container: Container
     indices: Sequence[Node]
     values: Sequence[Node] = ()
-    fields: Sequence[Buffer] = ()  # where `append` puts the values
+    fields: Sequence[Buffer] = ()  # where `append` puts the values, or those that `deactivate` clears
 
 
 @dataclass(eq=False)
@@ -202,7 +208,8 @@ class Trace:
 
     @property
     def may_differ_on_replay(self) -> bool:
-        return any(not isinstance(node, Atomic) or node.result_used for node in self.unrepeatable)
+        """A quick test that spares most kernels any analysis until they are differentiated."""
+        return any(not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable)
 
 
 def is_pure(statements: Sequence[Node]) -> bool:

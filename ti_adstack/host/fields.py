@@ -35,7 +35,6 @@ class FieldHandle:
     tree: Tree
     byte_offset: int  # of the first element, from the start of the tree
     offsets: tuple[int, ...]  # the user's index of the first element
-    container: Container | None
     named: bool = False
 
     @functools.cached_property
@@ -93,9 +92,10 @@ class Catalogue:
             self._containers[snode.id] = Container(kind, shape_of(snode), structure, SNode(snode), parent)
         return self._containers[snode.id]
 
-    def members(self, structure: Buffer) -> list[Buffer]:
-        """Every field, gradients too, under the root of a sparse tree."""
-        return [self.buffer(leaf) for leaf in _leaves(structure.handle.ptr)]
+    def containers(self, structure: Buffer) -> list[Container]:
+        """The nodes of a sparse tree that can be active or not, each before those below it."""
+        found = (self.container(node) for node in _nodes(structure.handle.ptr) if node.type.name in _SPARSE)
+        return [container for container in found if container]
 
     def forget_tree(self, tree_id: int) -> None:
         """Taichi hands the number of a destroyed tree to the next one."""
@@ -115,9 +115,9 @@ class Catalogue:
             type,
             tuple(map(i32, shape)),
             "field",
-            handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape), container),
+            handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape)),
             layout=_digits(path, type.size) if plain else None,
-            structure=container.structure if container else None,
+            container=container,
             is_gradient=snode.get_snode_grad_type() == core.SNodeGradType.ADJOINT,
         )
 
@@ -142,6 +142,11 @@ def buffers_of(field: Any) -> list[Buffer]:
 
 def buffer_of_snode(snode: Any) -> Buffer:
     return catalogue().buffer(snode, _find_gradient(snode))
+
+
+def fields_below(snode: Any) -> list[Buffer]:
+    """Gradients too."""
+    return [buffer_of_snode(leaf) for leaf in _leaves(snode)]
 
 
 def name_field(field: Any, name: str) -> None:
@@ -175,9 +180,12 @@ def shape_of(snode: Any) -> tuple[int, ...]:
     return tuple(snode.get_shape_along_axis(axis) for axis in range(snode.num_active_indices()))
 
 
+def _nodes(snode: Any) -> list[Any]:
+    return [snode, *(node for k in range(snode.get_num_ch()) for node in _nodes(snode.get_ch(k)))]
+
+
 def _leaves(snode: Any) -> list[Any]:
-    children = [snode.get_ch(k) for k in range(snode.get_num_ch())]
-    return [snode] if snode.is_place() else [leaf for child in children for leaf in _leaves(child)]
+    return [node for node in _nodes(snode) if node.is_place()]
 
 
 def _digits(path: list[Any], element_size: int) -> tuple[Digit, ...]:

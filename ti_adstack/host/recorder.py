@@ -335,6 +335,8 @@ class Recorder:
         if container is None:
             return None
         node = trace.CellCall(action, container, self._expanded(indices))
+        if action == "deactivate" and container.gate.kind != "bitmasked":  # which only clears a bit
+            node.fields = [field for field in fields.fields_below(snode) if not field.is_gradient]
         if action == "append":
             node.values = self._expanded(values)
             node.fields = [fields.buffer_of_snode(snode.get_ch(k)) for k in range(snode.get_num_ch())]

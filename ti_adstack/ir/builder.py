@@ -1,7 +1,8 @@
 """Builds IR that is already clean: constants folded, repeats shared and invariants placed outside their loops."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ti_adstack.errors import Location
@@ -65,6 +66,13 @@ class Builder:
 
     def finish(self) -> Region:
         return Region(ops=self._scopes[0].ops)
+
+    @contextlib.contextmanager
+    def outside(self, depth: int) -> Iterator[None]:
+        """Build in an outer region, just before the operation that is still open there."""
+        scopes, self._scopes = self._scopes, self._scopes[: depth + 1]
+        yield
+        self._scopes = scopes
 
     # Scalars
 

@@ -53,7 +53,7 @@ class _Interpreter:
             case "parallel":
                 summands = [self.region(op.body, index) for index in itertools.product(*map(range, args))]
                 return [sum(row[k] for row in summands) for k in range(len(op.results))]
-            case "custom":
+            case "custom" | "keep":
                 return args[len(args) - len(op.results) :]
             case "worker":
                 return [0]

@@ -15,6 +15,7 @@ Beside the scalar operations of `semantics`, these kinds exist. `*index` has one
                                              or by a region (*inputs, *outputs, *adjoints) that yields their adjoints
     svd         (9 entries) -> U, V, sigma   attr: sweeps
     random      () -> value
+    keep        (value) -> value             the forward pass has to record it
     worker      () -> i32                    which of the live workers runs this iteration
     check       (condition)                  attr: Fault, raised after the launch if the condition was false
     print       (*values)                    attr: the pieces of the line
@@ -110,8 +111,12 @@ class Buffer:
     grad: "Buffer | None" = None
     handle: Any = None  # how the runtime finds the memory
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
-    structure: "Buffer | None" = None  # of a sparse field
+    container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
+
+    @property
+    def structure(self) -> "Buffer | None":
+        return self.container.structure if self.container else None
 
     @property
     def is_users(self) -> bool:
@@ -153,6 +158,8 @@ class Container:
 @dataclasses.dataclass(frozen=True)
 class Parallel:
     cells: Container | None = None  # only its active cells are iterations; op.buffer is then its structure
+    workers: Param | None = None  # how many share out the iterations
+    reach: int | None = None  # iterations this close on the first axis must not run at once on different workers
 
 
 class Fault(NamedTuple):
@@ -230,6 +237,7 @@ class Cell(NamedTuple):
     action: str
     container: Container
     rank: int
+    cleared: tuple[Buffer, ...] = ()  # the fields in which `deactivate` leaves zeros
 
 
 @dataclasses.dataclass
@@ -261,6 +269,7 @@ def defined_by(value: Value, kind: str) -> Op | None:
 
 def written_buffers(region: Region) -> frozenset[Buffer]:
     written = {op.buffer for op in region.walk() if op.writes}
+    written.update(field for op in region.walk() if op.kind == "cell" for field in op.attr.cleared)
     return frozenset(written | {buffer.structure for buffer in written if buffer.structure})
 
 

@@ -73,4 +73,4 @@ def _is_well_typed(op: Op) -> bool:
     if op.kind in semantics.SCALAR:
         result = BOOL if op.kind in semantics.COMPARISONS else args[0]
         return len(set(args)) == 1 and results == [result] and semantics.accepts(op.kind, args[0])
-    return op.kind in ("cell", "svd", "random", "worker", "print", "foreign")
+    return op.kind in ("cell", "svd", "random", "keep", "worker", "print", "foreign")

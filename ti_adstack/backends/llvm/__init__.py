@@ -1,0 +1,1 @@
+"""The CPU back end: iterations of a loop run as the lanes of a vector, on all cores."""

@@ -1,0 +1,31 @@
+"""What the runtime hands to a compiled program."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ti_adstack.ir.nodes import Buffer, Param
+
+
+class Memory(NamedTuple):
+    """An array, or a stretch of one."""
+
+    owner: Any  # a numpy array, a Taichi ndarray or a tensor
+    address: int = 0  # of the first element, if the host can reach it
+    offset: int = 0  # in elements, within `owner`
+
+
+# A number for each parameter, and `Memory` for each buffer that is not a field.
+Bindings = Mapping[Any, Any]
+
+
+class Executable(Protocol):
+    """Making one is cheap. It is compiled when it is first run, or by `compile`."""
+
+    def threads_of(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
+        """How many copies of a stack are live at once."""
+
+    def compile(self) -> None: ...
+
+    def source(self) -> str: ...
+
+    def __call__(self, bindings: Bindings) -> None: ...

@@ -1,0 +1,147 @@
+"""Loads, stores and atomics for all the lanes at once. A lane that is masked off touches no memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ti_adstack.backends.llvm import arithmetic
+from ti_adstack.backends.llvm.lanes import WIDEST_STRIDE
+from ti_adstack.backends.llvm.text import Function, Operand, constant, sequence, tag
+from ti_adstack.ir.types import Type
+
+
+class Place(NamedTuple):
+    base: Operand
+    offset: Operand  # a vector, or that of lane 0
+    stride: int | None  # between lanes; None if `offset` is a vector
+    mask: Operand | None  # None outside vector code; never empty
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.stride is not None and 0 < self.stride <= WIDEST_STRIDE
+
+
+def offsets(f: Function, place: Place) -> Operand:
+    assert place.mask
+    if place.stride is None:
+        return place.offset
+    steps = sequence(place.offset.element, (lane * place.stride for lane in range(place.mask.lanes)))
+    return f.binary("add", f.splat(place.offset, place.mask.lanes), steps)
+
+
+def _spread(f: Function, vector: Operand, stride: int) -> Operand:
+    """The lanes `stride` apart, with zeros between."""
+    if stride == 1:
+        return vector
+    picks = (k // stride if k % stride == 0 else vector.lanes for k in range(vector.lanes * stride))
+    return f.shuffle(vector, constant(vector.element, 0, vector.lanes), picks)
+
+
+def load(f: Function, place: Place) -> Operand:
+    base, offset, stride, mask = place
+    if mask is None or stride == 0:
+        return f.load(f.offset(base, offset))
+    if not (stride and place.is_contiguous):
+        return f.masked_load(f.offset(base, offsets(f, place)), mask)
+    wide = f.masked_load(f.offset(base, offset), _spread(f, mask, stride))
+    return wide if stride == 1 else f.shuffle(wide, wide, range(0, wide.lanes, stride))
+
+
+def store(f: Function, place: Place, value: Operand) -> None:
+    base, offset, stride, mask = place
+    if mask is None or stride == 0:
+        if mask and value.lanes:
+            value = f.extract(value, f.binary("sub", constant("i64", 63), f.intrinsic("ctlz", f.bits(mask), constant("i1", 0))))
+        f.store(f.offset(base, offset), value)
+    elif stride and place.is_contiguous:
+        f.masked_store(f.offset(base, offset), _spread(f, f.splat(value, mask.lanes), stride), _spread(f, mask, stride))
+    else:
+        f.masked_store(f.offset(base, offsets(f, place)), f.splat(value, mask.lanes), mask)
+
+
+def sum_of_lanes(f: Function, value: Operand, mask: Operand | None) -> Operand:
+    if mask is None:
+        return value
+    return f.reduce("add", f.select(mask, f.splat(value, mask.lanes), constant(value.element, 0, mask.lanes)))
+
+
+def add(f: Function, place: Place, value: Operand) -> None:
+    """No other thread interferes, but lanes may share an element."""
+    base, offset, stride, mask = place
+    instruction = "fadd" if value.is_float else "add"
+    if mask is None or stride == 0:
+        pointer = f.offset(base, offset)
+        f.store(pointer, f.binary(instruction, f.load(pointer), sum_of_lanes(f, value, mask)))
+    elif stride and place.is_contiguous:
+        pointer, wide_mask = f.offset(base, offset), _spread(f, mask, stride)
+        total = f.binary(instruction, f.masked_load(pointer, wide_mask), _spread(f, f.splat(value, mask.lanes), stride))
+        f.masked_store(pointer, total, wide_mask)
+    elif value.is_float:
+        _scatter(f, "scatter_add", place, value)
+    else:
+        _each_lane(f, place, value, lambda pointer, term: _atomic(f, "add", pointer, term))
+
+
+def add_atomically(f: Function, place: Place, value: Operand) -> None:
+    base, offset, stride, mask = place
+    if mask is None or stride == 0:
+        _atomic(f, "fadd" if value.is_float else "add", f.offset(base, offset), sum_of_lanes(f, value, mask))
+    elif value.is_float:
+        _scatter(f, "scatter_atomic_add", place, value)
+    else:
+        _each_lane(f, place, value, lambda pointer, term: _atomic(f, "add", pointer, term))
+
+
+def update_atomically(f: Function, place: Place, value: Operand, operation: str, type: Type) -> Operand:
+    """The old values."""
+
+    def update(pointer: Operand, operand: Operand) -> Operand:
+        if operation in ("exchange", "add") or (operation != "mul" and not type.is_float):
+            prefix = "f" if type.is_float else "u" * (not type.is_signed and operation in ("min", "max"))
+            return _atomic(f, "xchg" if operation == "exchange" else prefix + operation, pointer, operand)
+        return _compare_and_swap(f, pointer, type, lambda old: arithmetic.apply(f, operation, type, [old, operand]))
+
+    return _each_lane(f, place, value, update) if place.mask else update(f.offset(place.base, place.offset), value)
+
+
+def _atomic(f: Function, operation: str, pointer: Operand, operand: Operand) -> Operand:
+    return f.value(operand.element, 0, f"atomicrmw {operation} {pointer}, {operand} monotonic")
+
+
+def _compare_and_swap(f: Function, pointer: Operand, type: Type, function: Callable[[Operand], Operand]) -> Operand:
+    element, word = pointer.element[:-1], f"i{type.bits}"
+    pointer = f.view(pointer, word)
+
+    def attempt(expected: Operand, _: Operand) -> list[Operand]:
+        new = f.convert("bitcast", function(f.convert("bitcast", expected, element)), word)
+        outcome = f.value(f"{{{word}, i1}}", 0, f"cmpxchg {pointer}, {expected}, {new} monotonic monotonic")
+        return [f.value(part, 0, f"extractvalue {outcome}, {k}") for k, part in enumerate((word, "i1"))]
+
+    old, _ = f.loop([f.load(pointer), constant("i1", 0)], lambda _, done: f.binary("xor", done, 1), attempt)
+    return f.convert("bitcast", old, element)
+
+
+def _in_memory(f: Function, vector: Operand, slot: int) -> Operand:
+    array = f.scratch(vector.element, vector.lanes, slot)
+    f.store(array, vector)
+    return array
+
+
+def _scatter(f: Function, name: str, place: Place, value: Operand) -> None:
+    assert place.mask
+    f.module.helpers.add("scatter")
+    arrays = [_in_memory(f, vector, slot) for slot, vector in enumerate((offsets(f, place), f.splat(value, place.mask.lanes)))]
+    f.call(f"adstack_{name}_{tag(value.element)}_{place.offset.element}", "void", 0, place.base, *arrays, f.bits(place.mask))
+
+
+def _each_lane(f: Function, place: Place, value: Operand, act: Callable[[Operand, Operand], Operand]) -> Operand:
+    assert place.mask
+    where, values = _in_memory(f, offsets(f, place), 0), _in_memory(f, f.splat(value, place.mask.lanes), 1)
+
+    def visit(remaining: Operand) -> list[Operand]:
+        lane = f.intrinsic("cttz", remaining, constant("i1", 1))
+        slot = f.offset(values, lane)
+        f.store(slot, act(f.offset(place.base, f.load(f.offset(where, lane))), f.load(slot)))
+        return [f.binary("and", remaining, f.binary("sub", remaining, 1))]
+
+    f.loop([f.bits(place.mask)], lambda remaining: f.binary("icmp ne", remaining, 0), visit)
+    return f.load(values, place.mask.lanes)

@@ -1,0 +1,53 @@
+"""Gives every access one flat offset, so that its arithmetic is shared and moved out of loops like any other."""
+
+from collections.abc import Sequence
+
+from ti_adstack.ir import recipes
+from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Value, const, i32
+from ti_adstack.ir.rewriter import Rewriter
+from ti_adstack.ir.types import I32, I64
+from ti_adstack.passes.cleanup import remove_dead_code
+
+
+def flatten_addresses(program: Program) -> Program:
+    """Each new buffer has one axis, which spans the memory of the old. The old buffer is its handle."""
+    return remove_dead_code(_Flattening().run(program))
+
+
+def last_offset(field: Buffer) -> int:
+    extents = [extent.value for extent in field.shape if isinstance(extent, Const)]
+    return sum(((d.modulus or -(-extents[d.axis] // d.divisor)) - 1) * d.stride for d in field.layout or ())
+
+
+class _Flattening(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flat: dict[Buffer, Buffer] = {}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not op.buffer:
+            return self.copy(op)
+        flat, rank = self.flattened(op.buffer), len(op.buffer.shape)
+        args = [self.offset(op.buffer, self.map(op.indices)), *self.map(op.args[rank:])]
+        if op.kind == "load":
+            return [self.b.load(flat, args)]
+        return self.b.op(op.kind, args, [result.type for result in op.results], attr=op.attr, buffer=flat)
+
+    def flattened(self, buffer: Buffer) -> Buffer:
+        if buffer not in self.flat:
+            self.flat[buffer] = Buffer(buffer.name, buffer.type, (i32(0),), buffer.space, handle=buffer)
+        return self.flat[buffer]
+
+    def offset(self, buffer: Buffer, index: Sequence[Value]) -> Value:
+        b = self.b
+        if buffer.layout is None:
+            return recipes.flat_index(b, index, buffer.shape)
+        type = I32 if last_offset(buffer) < 2**31 else I64
+        offset: Value = const(type, 0)
+        for axis, divisor, modulus, stride in sorted(buffer.layout, key=lambda digit: index[digit.axis].depth):
+            digit = b("floordiv", index[axis], divisor)
+            offset = b("add", offset, b("mul", b.cast(b("mod", digit, modulus) if modulus else digit, type), stride))
+        return offset
+
+    def written_in(self, op: Op) -> frozenset:
+        return frozenset(map(self.flattened, super().written_in(op) or ()))

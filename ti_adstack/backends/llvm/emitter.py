@@ -1,0 +1,180 @@
+"""Emits the operations of one function.
+
+In vector code a value is uniform (one scalar for all lanes), linear (the scalar of lane 0, and a constant stride) or
+varying (a vector). Control flow that differs between lanes runs under a mask, and is skipped when the mask is empty.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ti_adstack.backends.llvm import access, arithmetic
+from ti_adstack.backends.llvm.addressing import last_offset
+from ti_adstack.backends.llvm.frame import Frame
+from ti_adstack.backends.llvm.lanes import Lanes
+from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
+from ti_adstack.backends.llvm.tiles import Tile
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Value
+from ti_adstack.ir.types import BOOL
+from ti_adstack.passes.analysis import flow
+
+
+class Emitter:
+    """Straight-line code and memory. `control` adds branches and loops."""
+
+    def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes]) -> None:
+        self.f, self.frame, self.vectorised = f, frame, vectorised
+        self.values: dict[Value, Operand] = {}
+        self.strides: dict[Value, int] = {}  # of linear values
+        self.varying: set[Value] = set()  # linear ones too
+        self.mask: Operand | None = None
+        self.lanes: Lanes | None = None
+        self.tiles: dict[Op, tuple[Tile, Operand]] = {}  # with the current trip
+        self.worker = constant("i32", 0)
+        self.is_alone: Operand | None = None  # whether this is the only worker; None where that is certain
+        self._bases: dict[Buffer, Operand] = {}
+
+    def __getitem__(self, value: Value) -> Operand:
+        if isinstance(value, Const):
+            return constant(element_of(value.type), value.value)
+        if value not in self.values:
+            self.values[value] = self.frame.read(self.f, value, element_of(value.type))
+        return self.values[value]
+
+    def vector(self, value: Value) -> Operand:
+        assert self.lanes
+        spread = self.f.splat(self[value], self.lanes.width)
+        if stride := self.strides.get(value):
+            return self.f.binary("add", spread, sequence(spread.element, (k * stride for k in range(spread.lanes))))
+        return spread
+
+    def like(self, value: Value, model: Value) -> Operand:
+        """A vector if `model` differs between lanes."""
+        return self.vector(value) if model in self.varying else self[value]
+
+    def enter_lanes(self, op: Op, lanes: Lanes, first: Operand, remaining: Operand) -> None:
+        """From here on, the lanes hold the values of a counter from `first`, of which `remaining` are valid."""
+        self.lanes, self.values[lanes.counter], self.strides[lanes.counter] = lanes, first, 1
+        self.varying = _varying_values(op, lanes.counter)
+        self.mask = self.f.binary("icmp slt", sequence("i32", range(lanes.width)), self.f.splat(remaining, lanes.width))
+
+    def leave_lanes(self) -> None:
+        self.lanes, self.mask, self.varying = None, None, set()
+
+    def region(self, region: Region) -> None:
+        for op in region.ops:
+            results = [self.scalar(op)] if op.kind in semantics.SCALAR else getattr(self, "emit_" + op.kind)(op)
+            self.values.update(zip(op.results, results, strict=True))
+
+    def scalar(self, op: Op) -> Operand:
+        [result] = op.results
+        if result in self.varying:
+            if (stride := self._stride(op)) is None:
+                return arithmetic.emit(self.f, op, [self.vector(arg) for arg in op.args])
+            self.strides[result] = stride
+        return arithmetic.emit(self.f, op, [self[arg] for arg in op.args])
+
+    def _stride(self, op: Op) -> int | None:
+        if op.results[0].type.is_float or any(self[arg].lanes for arg in op.args):
+            return None
+        strides, last = [self.strides.get(arg, 0) for arg in op.args], op.args[-1]
+        match op.kind:
+            case "add":
+                return strides[0] + strides[1]
+            case "sub":
+                return strides[0] - strides[1]
+            case "mul" if isinstance(last, Const):
+                return strides[0] * last.value
+        return None
+
+    def emit_worker(self, op: Op) -> Sequence[Operand]:
+        return [self.worker]
+
+    def emit_svd(self, op: Op) -> Sequence[Operand]:
+        entries = [self.like(arg, op.results[0]) for arg in op.args]
+        return arithmetic.call_helper(self.f, "svd", "svd3", [entries], len(op.results), constant("i32", op.attr))
+
+    # Memory
+
+    def base(self, buffer: Buffer) -> Operand:
+        if buffer not in self._bases:
+            f, element = self.f, "i8" if buffer.type is BOOL else element_of(buffer.type)
+            base = self.frame.read(f, buffer.handle, f"{element}*")
+            if buffer.space == "stack":
+                capacity = self[buffer.handle.shape[0]]
+                with f.at_entry():
+                    entries = f.binary("mul", f.convert("sext", capacity, "i64"), self.lanes.width if self.lanes else 1)
+                    base = f.offset(base, f.binary("mul", entries, f.convert("sext", self.worker, "i64")))
+            self._bases[buffer] = base
+        return self._bases[buffer]
+
+    def size(self, buffer: Buffer) -> Operand:
+        if buffer.space == "field":
+            return constant("i32", last_offset(buffer.handle) + 1)
+        size = constant("i32", 1)
+        for extent in buffer.handle.shape:
+            size = self.f.binary("mul", size, self[extent])
+        return size
+
+    def place(self, op: Op) -> access.Place:
+        index, base = op.args[0], self.base(op.buffer)
+        offset = self[index]
+        if op.buffer.space == "stack" and self.lanes:
+            return access.Place(base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None)
+        return access.Place(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
+
+    def operand(self, op: Op) -> Operand:
+        is_pushed = op.buffer.space == "stack" and self.lanes
+        value = self.vector(op.args[1]) if is_pushed else self.like(op.args[1], op.args[1])
+        return self.f.convert("zext", value, "i8") if op.buffer.type is BOOL else value
+
+    def emit_load(self, op: Op) -> Sequence[Operand]:
+        f, [result] = self.f, op.results
+        if op in self.tiles:
+            tile, trip = self.tiles[op]
+            return [f.load(tile.slot(trip), tile.lanes)]
+        place = self.place(op)
+        if op.buffer.space == "stack" and self.lanes:
+            value = f.load(f.offset(place.base, place.offset), self.lanes.width)
+        else:
+            value = access.load(f, place)
+        value = f.splat(value, self.lanes.width) if self.lanes and result in self.varying else value
+        return [f.binary("icmp ne", value, 0) if result.type is BOOL else value]
+
+    def emit_store(self, op: Op) -> Sequence[Operand]:
+        access.store(self.f, self.place(op), self.operand(op))
+        return ()
+
+    def emit_accumulate(self, op: Op) -> Sequence[Operand]:
+        f = self.f
+        if op in self.tiles:
+            assert self.mask
+            (tile, trip), term = self.tiles[op], self.vector(op.args[1])
+            f.store(tile.slot(trip), f.select(self.mask, term, constant(term.element, 0, term.lanes)))
+            return ()
+        place, value = self.place(op), self.operand(op)
+        if op.attr or self.is_alone is None:
+            access.add(f, place, value)
+        else:
+            f.when(self.is_alone, lambda: access.add(f, place, value), lambda: access.add_atomically(f, place, value))
+        return ()
+
+    def emit_atomic(self, op: Op) -> Sequence[Operand]:
+        old = access.update_atomically(self.f, self.place(op), self.operand(op), op.attr, op.buffer.type)
+        return [self.f.binary("icmp ne", old, 0) if op.buffer.type is BOOL else old]
+
+
+def _varying_values(op: Op, counter: Value) -> set[Value]:
+    """Those that can differ between lanes when `counter` does."""
+    users: dict[Value, list[Value]] = defaultdict(list)
+    start = [counter, *op.body.params[1:]] if op.kind == "loop" else [counter]
+    for inner in op.nested():
+        if inner.kind == "atomic" or (inner.buffer and inner.buffer.space == "stack"):
+            start += inner.results
+        for value in flow.defined_values(inner):
+            for source in flow.sources(value):
+                users[source].append(value)
+        if inner.kind == "loop":
+            for param, result in zip(inner.body.params[1:], inner.results, strict=True):
+                users[result].append(param)
+    return flow.closure(start, users.__getitem__)

@@ -1,0 +1,109 @@
+"""A program compiled for the CPU, and its launch."""
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ti_adstack.backends.interface import Bindings
+from ti_adstack.backends.llvm import jit, threads
+from ti_adstack.backends.llvm.addressing import flatten_addresses
+from ti_adstack.backends.llvm.frame import POOL, RUN_POOL
+from ti_adstack.backends.llvm.lanes import LaneChooser
+from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Buffer, Op, Param, Program
+from ti_adstack.ir.types import F16
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.intervals import Intervals
+
+_MOST_INLINED_CALLS = 24
+_LARGE_PROGRAM = 3000  # operations
+
+
+def obstacle(program: Program) -> tuple[str, Op] | None:
+    """What this back end cannot compile, if anything."""
+    for op in program.body.walk():
+        if op.kind == "print":
+            return "print, in a forward pass that records values", op
+        if op.buffer and (op.buffer.container or op.buffer.space == "structure"):
+            return "a sparse field", op
+        if op.buffer and op.buffer.space == "field" and op.buffer.layout is None:
+            return "a quantised field", op
+        if any(value.type is F16 for value in (*op.args, *op.results)):
+            return "f16", op
+    return None
+
+
+class LlvmExecutable:
+    def __init__(self, program: Program, thread_count: int, deterministic: bool) -> None:
+        self._program, self._thread_count = flatten_addresses(program), thread_count
+        chooser = LaneChooser(Intervals(Affine(self._program)), jit.target().vector_bits)
+        tasks = [op for op in self._program.body.ops if op.regions]
+        self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
+        self._emitter = EntryEmitter(self._lanes, chooser, deterministic)
+        self._workers = [task.attr.workers for task in tasks if task.kind == "parallel"]
+        self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
+        self._launch: Callable[[Bindings], None] | None = None
+
+    def threads_of(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
+        task = self._tasks[stack]
+        if task.kind != "parallel":
+            return 1
+        return numbers[task.attr.workers] * (self._lanes[task].width if task in self._lanes else 1)
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        return self._emitter.emit(self._program)
+
+    def source(self) -> str:
+        return str(self._module)
+
+    def compile(self) -> None:
+        if self._launch is None:
+            ops = list(self._program.body.walk())
+            inline = sum(op.kind in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
+            quick = len(ops) > _LARGE_PROGRAM
+            helpers = sorted(self._module.helpers)
+            self._code = jit.compile_module(self.source(), ENTRY, helpers=helpers, inline_helpers=inline, quick=quick)
+            self._launch = self._launcher()
+
+    def __call__(self, bindings: Bindings) -> None:
+        if self._launch is None:
+            self.compile()
+            assert self._launch
+        self._launch(bindings)
+
+    def _launcher(self) -> Callable[[Bindings], None]:
+        """Fills in once what no launch changes."""
+        pool, slots = threads.pool(), self._emitter.frame.slots
+        fixed = {POOL: pool.address, RUN_POOL: pool.run_address}
+        fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space == "field"})
+        frame = (ctypes.c_uint64 * len(slots))(*(fixed.get(key, 0) for key in slots))
+        numbers = [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)]
+        arrays = [(key, slot) for key, slot in slots.items() if isinstance(key, Buffer) and key not in fixed]
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.address)
+        address, workers, most_helpers = ctypes.addressof(frame), self._workers, self._thread_count - 1
+
+        def launch(bindings: Bindings) -> None:
+            for param in workers:
+                if bindings[param] > 1:
+                    pool.wake(min(max([bindings[other] for other in workers]) - 1, most_helpers))
+                    break
+            for param, offset, pack in numbers:
+                pack(frame, offset, bindings[param])
+            for buffer, slot in arrays:
+                frame[slot] = bindings[buffer].address
+            entry(address)
+
+        return launch
+
+
+def _packer(param: Param) -> Callable[..., None]:
+    """Numbers are in range, but for floats too large for f32."""
+    pack = struct.Struct(param.type.numpy.char).pack_into
+    if param.type.name != "f32":
+        return pack
+    return lambda frame, offset, number: pack(frame, offset, math.inf * number if abs(number) > 3.4028235e38 else number)

@@ -1,0 +1,130 @@
+"""Chooses which loop counter runs across the lanes of a vector, and how many lanes there are."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Const, Op, Value, defined_by, free_values
+from ti_adstack.ir.types import F64
+from ti_adstack.passes.analysis import accesses, dependence, flow
+from ti_adstack.passes.analysis.intervals import Intervals
+
+WIDEST_STRIDE = 4  # that is loaded as one wide vector and shuffled
+_MOST_LANES = 64
+_SMALL_BODY, _MEDIUM_BODY = 160, 500  # operations; several vectors at once hide latency, but cost compile time
+_USUAL_TRIPS = 64
+_MOST_GROUPS = 16
+
+# For one element, in units of one vector operation.
+_GATHER_COST, _TILE_COST = 1.5, 0.45
+
+
+class Lanes(NamedTuple):
+    counter: Value
+    width: int
+
+
+class LaneChooser:
+    def __init__(self, intervals: Intervals, vector_bits: int) -> None:
+        self.intervals, self.affine, self.vector_bits = intervals, intervals.affine, vector_bits
+
+    def choose(self, task: Op) -> dict[Op, Lanes]:
+        """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
+        loops = [op for op in (task, *task.nested()) if op.kind == "loop"]
+        options = [{loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}]
+        if task.kind == "parallel":
+            options += [{task: self._lanes(task, axis)} for axis in range(len(task.args))]
+        return min(reversed(options), key=lambda option: self._cost(task, option))
+
+    def can_tile(self, op: Op, counter: Value) -> bool:
+        """Whether each lane walks along a row of its own, so that rows can be moved a block at a time and transposed."""
+        loop = next((outer for outer in reversed(self.affine.around[op]) if outer.kind == "loop"), None)
+        if loop is None or not op.buffer.type.is_float or op.buffer.space == "stack" or op.args[0].type.bits != 32:
+            return False
+        trip, offset = loop.body.params[0], op.args[0]
+        if self.affine.stride(offset, trip) != 1 or self.intervals.most_trips(trip) < 8:
+            return False
+        if any(atom is not trip and atom.depth >= trip.depth for atom in self.affine[offset].terms):
+            return False
+        across = self.affine.stride(offset, counter)
+        if across is not None and 0 <= across <= WIDEST_STRIDE:
+            return False
+        if op.kind == "load":
+            return op.buffer not in self.affine.written[loop]
+        is_alone = all(other.kind == "accumulate" for other in loop.nested() if other.buffer is op.buffer)
+        return op.kind == "accumulate" and op.attr and is_alone
+
+    def _lanes(self, op: Op, axis: int) -> Lanes:
+        ops, counter = list(op.nested()), op.body.params[axis]
+        floats = Counter(inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float)
+        native = self.vector_bits // (64 if floats[True] > floats[False] else 32)
+        size = sum(10 if inner.kind in semantics.TRANSCENDENTAL else 500 if inner.kind == "svd" else 1 for inner in ops)
+        size += sum(30 for inner in ops if inner.buffer and self._access_cost(inner, counter, native) > native / 2)
+        width = min(native * (4 if size < _SMALL_BODY else 2 if size < _MEDIUM_BODY else 1), _MOST_LANES)
+        if self.vector_bits < 256:
+            width = native  # every masked access is expanded lane by lane
+        most = self.intervals.most_trips(counter)
+        if op.kind == "loop" and not isinstance(op.args[0], Const):
+            width = min(width, native)
+        while width > 1 and (width >= 2 * most or (width > native and most % width and most < 2 * width)):
+            width //= 2
+        return Lanes(counter, width)
+
+    def _cost(self, task: Op, option: dict[Op, Lanes]) -> float:
+        total = 0.0
+        for op in task.nested():
+            around = self.affine.around[op]
+            lanes = next((option[outer] for outer in around if outer in option), None)
+            trips = {index: self._trips(index) for outer in around for index in flow.indices_of(outer)}
+            cost = 10.0 if op.kind in semantics.TRANSCENDENTAL else 1.0
+            if lanes:
+                trips[lanes.counter] = -(-trips[lanes.counter] // lanes.width)
+                vectors = max(lanes.width * 32 / self.vector_bits, 1)
+                cost = self._access_cost(op, lanes.counter, lanes.width) if op.buffer else cost * vectors
+            elif op in option:
+                cost = 4 + 12 * len(op.results)  # summing the lanes
+            total += cost * math.prod(trips.values())
+        return total
+
+    def _access_cost(self, op: Op, counter: Value, width: int) -> float:
+        vectors = max(width * 32 / self.vector_bits, 1)
+        stride = 1 if op.buffer.space == "stack" else self.affine.stride(op.args[0], counter)
+        if stride == 0:
+            return vectors + 10 if op.kind == "accumulate" else 1
+        if stride is not None and 0 < stride <= WIDEST_STRIDE and (op.kind in ("load", "store") or op.attr is True):
+            return vectors * (2 * stride - 1) * (2 if op.kind == "accumulate" else 1)
+        return width * (_TILE_COST if self.can_tile(op, counter) else _GATHER_COST)
+
+    def _trips(self, counter: Value) -> int:
+        most = self.intervals.most_trips(counter)
+        is_parallel = counter.op is not None and counter.op.kind == "parallel"
+        return most if most < 2**30 else _USUAL_TRIPS * (16 if is_parallel else 1)
+
+    def _is_map_or_sum(self, loop: Op) -> bool:
+        ops = list(loop.nested())
+        if loop.attr.guarded or any(op.kind in ("loop", "atomic") or (op.buffer and op.buffer.space == "stack") for op in ops):
+            return False
+        uses = Counter(value for op in loop.body.ops for value in (*op.args, *free_values(op)))
+        uses.update(loop.body.yields)
+        if not all(_only_adds(param, last, uses) for param, last in zip(loop.body.params[1:], loop.body.yields, strict=True)):
+            return False
+        written = [op for op in ops if op.buffer in self.affine.written[loop]]
+        ordered = {op.buffer for op in written if op.kind != "accumulate"}
+        groups = accesses.grouped((op for op in written if op.buffer in ordered), self.affine, self.intervals)
+        pairs = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
+        trip = loop.body.params[:1]
+        return len(groups) <= _MOST_GROUPS and not any(dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs)
+
+
+def _only_adds(param: Value, last: Value, uses: Counter[Value]) -> bool:
+    """Whether `last` is `param` plus terms, with no partial sum read by anything else."""
+    pending = [last]
+    while pending:
+        value = pending.pop()
+        if uses[value] == 1:
+            if value is param:
+                return True
+            if op := defined_by(value, "add") or defined_by(value, "sub"):
+                pending += op.args if op.kind == "add" else op.args[:1]
+    return False

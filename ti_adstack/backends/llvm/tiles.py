@@ -1,0 +1,77 @@
+"""Where each lane walks along a row of its own, rows are moved a block of trips at a time and transposed.
+
+That turns a gather or a scatter on every trip into a few contiguous loads and shuffles.
+"""
+
+from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, sequence, tag
+
+
+class Tile:
+    """`side` trips of one access, laid out as one vector for each trip."""
+
+    def __init__(self, f: Function, base: Operand, size: Operand, rows: Operand, mask: Operand, side: int, adds: bool) -> None:
+        """`rows` holds each lane's offset on trip 0. Nothing outside the buffer's `size` elements is touched."""
+        self.f, self.side, self.lanes, self.adds = f, side, mask.lanes, adds
+        self.element = base.element[:-1]
+        self.memory = f.allocate(self.element, side * self.lanes)
+        row_starts = f.allocate("i32", self.lanes)
+        f.store(row_starts, rows)
+        self.arguments = (self.memory, base, size, row_starts, f.bits(mask))
+        if adds:
+            for trip in range(side):
+                f.store(f.offset(self.memory, trip * self.lanes), constant(self.element, 0, self.lanes))
+
+    def slot(self, trip: Operand) -> Operand:
+        return self.f.offset(self.memory, self.f.binary("mul", self.f.binary("and", trip, self.side - 1), self.lanes))
+
+    def move(self, first_trip: Operand) -> None:
+        """Fill the tile from its rows, or add it to them and clear it."""
+        name = f"{'drain' if self.adds else 'fill'}_tile_{tag(self.element)}_{self.side}x{self.lanes}"
+        if name not in self.f.module.functions:
+            _define(self.f.module, name, self.element, self.side, self.lanes, self.adds)
+        self.f.call(name, "void", 0, *self.arguments, first_trip)
+
+
+def _define(module: Module, name: str, element: str, side: int, lanes: int, adds: bool) -> None:
+    f = Function(module, name, [f"{element}*", f"{element}*", "i32", "i32*", "i64", "i32"], "noinline")
+    tile, base, size, rows, mask, first_trip = f.params
+    zeros = constant(element, 0, side)
+
+    def block(first_lane: Operand) -> None:
+        columns = [f.offset(f.offset(tile, first_lane), trip * lanes) for trip in range(side)]
+        starts = [f.binary("add", f.load(f.offset(f.offset(rows, first_lane), lane)), first_trip) for lane in range(side)]
+        if adds:
+            for start, row in zip(starts, _transposed(f, [f.load(column, side) for column in columns]), strict=True):
+                # An element that got no term may belong to another thread, or lie outside the buffer.
+                touched, pointer = f.binary("fcmp une", row, 0), f.offset(base, start)
+                f.masked_store(pointer, f.binary("fadd", f.masked_load(pointer, touched), row), touched)
+                _prefetch(f, pointer, side)
+            vectors = [zeros] * side
+        else:
+            active = f.binary("lshr", mask, first_lane)
+            vectors = _transposed(f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)])
+        for column, vector in zip(columns, vectors, strict=True):
+            f.store(column, vector)
+
+    def fetch(start: Operand, is_active: Operand) -> Operand:
+        limit = f.select(f.binary("icmp ne", is_active, 0), size, constant("i32", 0))
+        positions = f.binary("add", f.splat(start, side), sequence("i32", range(side)))
+        _prefetch(f, f.offset(base, start), side)
+        return f.masked_load(f.offset(base, start), f.binary("icmp ult", positions, f.splat(limit, side)))
+
+    f.count(constant("i64", 0), constant("i64", lanes), block, side)
+
+
+def _prefetch(f: Function, pointer: Operand, side: int) -> None:
+    """The hardware cannot follow so many rows at once."""
+    ahead = f.view(f.offset(pointer, 2 * side), "i8")
+    f.call("llvm.prefetch.p0i8", "void", 0, ahead, constant("i32", 0), constant("i32", 2), constant("i32", 1))
+
+
+def _transposed(f: Function, vectors: list[Operand]) -> list[Operand]:
+    """Interleaving the two halves of the list, once for each bit of its length, transposes it."""
+    side, half = len(vectors), len(vectors) // 2
+    interleavings = [[start + k // 2 + side * (k % 2) for k in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        vectors = [f.shuffle(vectors[k], vectors[k + half], picks) for k in range(half) for picks in interleavings]
+    return vectors

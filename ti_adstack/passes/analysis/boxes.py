@@ -1,0 +1,65 @@
+"""Rectangular parts of a buffer, and sets of them."""
+
+import math
+from collections.abc import Iterable
+
+Box = tuple[tuple[int, int], ...]  # for each axis, the first index and one past the last
+
+
+def volume(box: Box) -> int:
+    return math.prod([end - start for start, end in box])
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    common = []
+    for (start, end), (other_start, other_end) in zip(a, b, strict=True):
+        if start >= other_end or other_start >= end:
+            return None
+        common.append((start if start > other_start else other_start, end if end < other_end else other_end))
+    return tuple(common)
+
+
+def hull(boxes: Iterable[Box]) -> Box:
+    return tuple((min(start for start, _ in axis), max(end for _, end in axis)) for axis in zip(*boxes, strict=True))
+
+
+def difference(box: Box, hole: Box) -> list[Box]:
+    common = overlap(box, hole)
+    if common is None:
+        return [box]
+    pieces = []
+    for axis, ((start, end), (hole_start, hole_end)) in enumerate(zip(box, common, strict=True)):
+        spans = [span for span in ((start, hole_start), (hole_end, end)) if span[0] < span[1]]
+        pieces += [(*common[:axis], span, *box[axis + 1 :]) for span in spans]
+    return pieces
+
+
+def without(boxes: Iterable[Box], holes: Iterable[Box]) -> list[Box]:
+    pieces = list(boxes)
+    for hole in holes:
+        pieces = [piece for box in pieces for piece in difference(box, hole)]
+    return pieces
+
+
+def union(a: Box, b: Box) -> Box | None:
+    """The two as one box, if they make one."""
+    differing = [axis for axis, span in enumerate(a) if span != b[axis]]
+    if len(differing) == 1:
+        [axis] = differing
+        (start, end), (other_start, other_end) = a[axis], b[axis]
+        if start <= other_end and other_start <= end:
+            return (*a[:axis], (min(start, other_start), max(end, other_end)), *a[axis + 1 :])
+        return None
+    common = overlap(a, b)
+    return a if common == b else b if common == a else None
+
+
+def add(boxes: list[Box], box: Box) -> None:
+    """Join `box` to a list, merging where that is exact."""
+    if box in boxes:
+        return
+    for position in range(len(boxes) - 1, -1, -1):
+        if (merged := union(boxes[position], box)) is not None:
+            del boxes[position]
+            box = merged
+    boxes.append(box)

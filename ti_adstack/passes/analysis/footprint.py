@@ -1,0 +1,78 @@
+"""The parts of the user's memory that one launch reads, writes and needs for its adjoint."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ti_adstack.ir.nodes import Buffer, Op
+from ti_adstack.passes.analysis import accesses, boxes
+from ti_adstack.passes.analysis.accesses import Access
+from ti_adstack.passes.analysis.activity import Activity
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.hazards import Hazards, Resolution
+from ti_adstack.passes.analysis.intervals import Intervals
+
+# The structure of a sparse tree counts as two elements, so that gaining cells differs from losing them.
+ACTIVE_CELLS: Box = ((0, 1),)
+NO_CELL_LOST: Box = ((1, 2),)
+WHOLE_STRUCTURE: Box = ((0, 2),)
+
+# Boundary conditions write a few separate slabs. Anything more scattered is taken as one box.
+_MOST_BOXES = 8
+_GAP = 4
+
+
+class Part(NamedTuple):
+    buffer: Buffer
+    box: Box
+    op: Op  # the first that touches it
+
+
+class Footprint(NamedTuple):
+    reads: list[Part]
+    writes: list[Part]
+    needs_on_entry: list[Part]
+    needs_on_exit: list[Part]
+
+
+class Footprints:
+    def __init__(self, activity: Activity, hazards: Hazards, intervals: Intervals) -> None:
+        self.hazards, self.intervals = hazards, intervals
+        self._writes = accesses.writes(intervals, _GAP)
+        self._reads = self._grouped(op for op in activity.around if op.buffer and op.buffer.is_users and op.kind != "store")
+        self._needs: dict[frozenset[Op], list[Access]] = {}
+        # The gradient of a sparse field lives in its cells.
+        sparse = {op.buffer.structure: op for op in activity.ops if op.buffer and op.buffer.container}
+        self._cells = [Part(structure, NO_CELL_LOST, op) for structure, op in sparse.items()]
+
+    def at(self, intervals: Intervals, resolution: Resolution) -> Footprint:
+        recorded = resolution.recorded
+        if recorded not in self._needs:
+            self._needs[recorded] = self._grouped(op for op in self.hazards.reads + self.hazards.contests if op not in recorded)
+        needs = _parts(self._needs[recorded], intervals, writing=False)
+        return Footprint(
+            _parts(self._reads, intervals, writing=False),
+            _parts(self._writes, intervals, writing=True),
+            [part for part in needs if part.buffer in resolution.on_entry],
+            [part for part in needs if part.buffer not in resolution.on_entry] + self._cells,
+        )
+
+    def _grouped(self, ops: Iterable[Op]) -> list[Access]:
+        return accesses.grouped(ops, self.intervals.affine, self.intervals, _GAP)
+
+
+def _parts(groups: list[Access], intervals: Intervals, writing: bool) -> list[Part]:
+    found: dict[Buffer, list[Box]] = defaultdict(list)
+    first: dict[Buffer, Op] = {}
+    for access in groups:
+        box, op = access.box(intervals), access.ops[0]
+        if box is None:
+            continue
+        if access.buffer.space == "structure":
+            box = WHOLE_STRUCTURE if writing and op.kind == "cell" and op.attr.action == "deactivate" else ACTIVE_CELLS
+        first.setdefault(access.buffer, op)
+        known = found[access.buffer]
+        boxes.add(known, box)
+        if len(known) > _MOST_BOXES:
+            known[:] = [boxes.hull(known)]
+    return [Part(buffer, box, first[buffer]) for buffer, known in found.items() for box in known]

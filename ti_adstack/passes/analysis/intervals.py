@@ -1,0 +1,128 @@
+"""Bounds on indices and trip counts: for every launch, or with one launch's arguments filled in."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Const, Param, Value
+from ti_adstack.passes.analysis import flow
+from ti_adstack.passes.analysis.affine import Affine
+
+Interval = tuple[int, int]  # both ends included
+
+
+class Intervals:
+    def __init__(self, affine: Affine) -> None:
+        self.affine = affine
+        self._known: dict[Value, Interval] = {}
+        self._for_launch: dict[Value, Interval] = {}
+        accesses = [op for op in affine.around if op.buffer]
+        asked = [value for op in accesses for value in (*op.indices, *op.buffer.shape)]
+        asked += [flow.extent_of(index) for op in affine.around for index in flow.indices_of(op)]
+        relevant = flow.closure(asked, self._operands)
+        self.params = {value for value in relevant if isinstance(value, Param)}
+        self._launch_dependent: dict[Value, None] = {}
+        self._data_dependent: set[Value] = set()
+        for value in filter(relevant.__contains__, _in_order_of_evaluation(affine)):
+            self._known[value] = self._evaluate(value)
+            operands = self._operands(value)
+            if any(operand in self.params or operand in self._launch_dependent for operand in operands):
+                self._launch_dependent[value] = None
+            if not operands or not self._data_dependent.isdisjoint(operands):
+                self._data_dependent.add(value)
+
+    def at(self, numbers: Mapping[Any, Any]) -> "Intervals":
+        narrowed = copy.copy(self)
+        known = narrowed._for_launch = {param: (numbers[param],) * 2 for param in self.params if param in numbers}
+        for value in self._launch_dependent:
+            known[value] = narrowed._evaluate(value)
+        return narrowed
+
+    def __getitem__(self, value: Value) -> Interval:
+        if isinstance(value, Const):
+            return value.value, value.value
+        return self._for_launch.get(value) or self._known.get(value) or value.type.range
+
+    def follows_launch(self, value: Value) -> bool:
+        return value in self._launch_dependent or value in self.params
+
+    def most_trips(self, index: Value) -> int:
+        return max(self[flow.extent_of(index)][1], 0)
+
+    def is_counted(self, index: Value) -> bool:
+        """Whether a loop's trip count follows from the launch alone, so that `most_trips` is more than a bound."""
+        assert index.op
+        return index not in self._data_dependent and not (index.op.kind == "loop" and index.op.attr.guarded)
+
+    def _operands(self, value: Value) -> Sequence[Value]:
+        """Empty for a value of which only the type is known."""
+        op = value.op
+        if op is None or value.type.is_float:
+            return ()
+        if value.is_param:
+            return [flow.extent_of(value)] if value in flow.indices_of(op) else ()
+        if op.kind in ("select", "if"):
+            return flow.data_sources(value)[-2:] if op.kind == "if" else op.args
+        is_understood = op.kind in semantics.SCALAR and not op.args[0].type.is_float
+        return op.args if is_understood else ()
+
+    def _evaluate(self, value: Value) -> Interval:
+        op, operands, limits = value.op, self._operands(value), value.type.range
+        if op is None or not operands:
+            return limits
+        form, bounds = self.affine[value], [self[operand] for operand in operands]
+        result: Interval | None = None
+        if value.is_param:
+            result = 0, max(bounds[0][1] - 1, 0)
+        elif value not in form.terms:
+            ends = [sorted(coefficient * end for end in self[atom]) for atom, coefficient in form.terms.items()]
+            result = form.constant + sum(low for low, _ in ends), form.constant + sum(high for _, high in ends)
+        elif op.kind in semantics.SCALAR and all(low == high for low, high in bounds):
+            number = int(semantics.evaluate(op.kind, operands[-1].type, value.type, [low for low, _ in bounds]))
+            result = number, number
+        elif op.kind in _RULES:
+            result = _RULES[op.kind](*bounds)
+        return result if result and limits[0] <= result[0] and result[1] <= limits[1] else limits
+
+
+def _in_order_of_evaluation(affine: Affine) -> list[Value]:
+    """The results of a branch come after the values in its arms."""
+    values: list[Value] = []
+    unfinished: list[Sequence[Value]] = []
+    for op, outer in affine.around.items():
+        while len(unfinished) > len(outer):
+            values += unfinished.pop()
+        values += [param for region in op.regions for param in region.params]
+        unfinished.append(op.results)
+    return values + [value for results in reversed(unfinished) for value in results]
+
+
+def _corners(function: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval]:
+    def bound(a: Interval, b: Interval) -> Interval:
+        corners = [function(x, y) for x in a for y in b]
+        return min(corners), max(corners)
+
+    return bound
+
+
+def _hull(a: Interval, b: Interval) -> Interval:
+    return min(a[0], b[0]), max(a[1], b[1])
+
+
+def _quotient(kind: str) -> Callable[[Interval, Interval], Interval | None]:
+    return lambda a, b: _corners(semantics.INTEGER[kind])(a, b) if b[0] > 0 else None
+
+
+_RULES: dict[str, Callable[..., Interval | None]] = {
+    **{kind: _corners(semantics.INTEGER[kind]) for kind in ("add", "sub", "mul", "min", "max")},
+    **{kind: _quotient(kind) for kind in ("div", "floordiv")},
+    "mod": lambda a, b: None if b[0] <= 0 else a if a[0] >= 0 and a[1] < b[0] else (0, b[1] - 1),
+    "rem": lambda a, b: (0, b[1] - 1) if a[0] >= 0 and b[0] > 0 else None,
+    "and": lambda a, b: (0, b[1]) if b[0] >= 0 else None,
+    "shr": lambda a, b: (a[0] >> b[0], a[1] >> b[0]) if 0 <= b[0] == b[1] < 8 else None,
+    "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
+    "cast": lambda a: a,
+    "select": lambda condition, a, b: a if condition[0] else _hull(a, b) if condition[1] else b,
+    "if": _hull,
+}

@@ -1,0 +1,131 @@
+"""Splits a kernel whose adjoint needs values that it cannot recompute.
+
+The forward program stores each such value in a record, indexed by the loop counters around it. The model, which is
+what gets differentiated, loads it from there.
+"""
+
+from collections.abc import Collection, Sequence
+
+from ti_adstack.errors import UnsupportedError
+from ti_adstack.ir.nodes import Buffer, Op, Parallel, Param, Program, Value, const
+from ti_adstack.ir.rewriter import Rewriter
+from ti_adstack.ir.types import I32
+from ti_adstack.passes.analysis import flow
+from ti_adstack.passes.analysis.hazards import is_contest
+from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.cleanup import remove_dead_code
+from ti_adstack.passes.counting import Tally
+from ti_adstack.passes.replay import copy_counting
+
+# Zero when a launch is run again, so that it prints only once.
+FIRST_RUN = Param(I32, "first_run")
+
+
+class Records:
+    def __init__(self, program: Program, sites: Collection[Op], intervals: Intervals) -> None:
+        self.program, affine = program, intervals.affine
+        self.counters = {op: [*affine.counters_around(op), *flow.indices_of(op)] for op in affine.around if op in sites}
+        self.capacities = {counter: Param(I32, "recorded_trips") for indices in self.counters.values() for counter in indices}
+        # The forward program notes how often these really ran, since their capacities may have been too small.
+        self.tally = Tally([counter for counter in self.capacities if not intervals.is_counted(counter)])
+        self.buffers: dict[Op, Buffer] = {}
+        for op, counters in self.counters.items():
+            if any(outer.kind == "custom" for outer in affine.around[op]):
+                reason = "a custom derivative reads a value that this kernel overwrites."
+                raise UnsupportedError(reason, op.where, "Pass the value to the function as an argument.")
+            name = op.buffer.name if op.buffer else op.results[0].name or "atomic"
+            type = I32 if op.kind == "parallel" else op.results[0].type
+            self.buffers[op] = Buffer(f"{name}.record", type, tuple(self.capacities[c] for c in counters), "record", handle=op)
+
+    def forward(self) -> Program:
+        return remove_dead_code(_Forward(self).run(self.program))
+
+    def model(self) -> Program:
+        return remove_dead_code(_Model(self).run(self.program)) if self.buffers else self.program
+
+
+class _Forward(Rewriter):
+    def __init__(self, records: Records) -> None:
+        super().__init__()
+        self.records = records
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        results = super().visit(op)
+        if op in self.records.buffers and op.kind != "parallel":
+            self.record(op, self[op.args[-1]] if is_contest(op) else results[0])
+        return results
+
+    def record(self, op: Op, value: Value) -> None:
+        b, records, counters = self.b, self.records, self.records.counters[op]
+        fits = b.all([b("lt", self[c], records.capacities[c]) for c in counters if c in records.tally.positions])
+        b.when(fits, lambda: b.store(records.buffers[op], self.map(counters), value))
+
+    def visit_loop(self, op: Op) -> Sequence[Value]:
+        if op.body.params[0] not in self.records.tally.positions:
+            return self.copy(op)
+        results, count = copy_counting(self, op, self[op.args[0]])
+        self.records.tally.note(self.b, op.body.params[0], count)
+        return results
+
+    def visit_parallel(self, op: Op) -> Sequence[Value]:
+        for counter, extent in zip(op.body.params, self.map(op.args), strict=True):
+            if counter in self.records.tally.positions:
+                self.records.tally.note(self.b, counter, extent)
+
+        def body(*index: Value) -> list[Value]:
+            self.bind(op.body.params, index)
+            if op in self.records.buffers:
+                self.record(op, const(I32, 1))
+            return self.inline(op.body, index)
+
+        return self.b.parallel(self.map(op.args), body, op.attr)
+
+    def visit_custom(self, op: Op) -> Sequence[Value]:
+        return self.map(op.args[-len(op.results) :])
+
+    visit_keep = visit_custom
+
+    def visit_print(self, op: Op) -> Sequence[Value]:
+        self.b.when(self.b("ne", FIRST_RUN, 0), lambda: self.copy(op))
+        return ()
+
+
+class _Model(Rewriter):
+    def __init__(self, records: Records) -> None:
+        super().__init__()
+        self.records = records
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        b = self.b
+        if op not in self.records.buffers:
+            return super().visit(op)
+        if op.kind == "parallel":
+            return self.visited_cells(op)
+        recorded = self.recorded(op)
+        if is_contest(op):
+            *index, operand = self.map(op.args)
+            b.when(b("eq", recorded, b.load(op.buffer, index, detached=True)), lambda: b.store(op.buffer, index, operand))
+            return [recorded]
+        [original] = super().visit(op)
+        has_gradient = recorded.type.is_float and op.kind != "atomic"
+        return b.op("custom", [original, recorded], [recorded.type], attr="identity") if has_gradient else [recorded]
+
+    def recorded(self, op: Op) -> Value:
+        return self.b.load(self.records.buffers[op], self.map(self.records.counters[op]))
+
+    def visited_cells(self, op: Op) -> Sequence[Value]:
+        b = self.b
+
+        def body(*index: Value) -> list[Value]:
+            self.bind(op.body.params, index)
+            zeros = [const(result.type, 0) for result in op.results]
+            return b.branch(b("ne", self.recorded(op), 0), lambda: self.inline(op.body, index), lambda: zeros)
+
+        return b.parallel(self.map(op.args), body, Parallel())
+
+    def visit_keep(self, op: Op) -> Sequence[Value]:
+        return self.map(op.args)
+
+    def visit_store(self, op: Op) -> Sequence[Value]:
+        """Passing a stored value on to a load would change what the adjoint needs."""
+        return self.b.op("store", self.map(op.args), buffer=op.buffer)

@@ -1,0 +1,34 @@
+"""Copies the computation of a program without its effects, which is how the adjoint gets the forward values back."""
+
+from collections.abc import Callable, Sequence
+
+from ti_adstack.ir.nodes import Loop, Op, Value, const, i32
+from ti_adstack.ir.rewriter import Rewriter
+
+
+class Replay(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        # Whatever the adjoint needs of an effect's result was recorded, so these zeros reach only dead code.
+        return [const(result.type, 0) for result in op.results] if op.has_effect else super().visit(op)
+
+    def visit_custom(self, op: Op) -> Sequence[Value]:
+        return self.map(op.args[-len(op.results) :])
+
+    def written_in(self, op: Op) -> frozenset:
+        return frozenset()
+
+
+def copy_counting(
+    rewriter: Rewriter, loop: Op, trips: Value, before_trip: Callable[[Value, Sequence[Value]], None] | None = None
+) -> tuple[list[Value], Value]:
+    """A copy of `loop` that runs at most `trips` times: its results, and how often it did run."""
+    b = rewriter.b
+
+    def body(trip: Value, *carried: Value) -> list[Value]:
+        if before_trip:
+            before_trip(trip, carried[:-1])
+        return [*rewriter.inline(loop.body, [trip, *carried[:-1]]), b("add", trip, 1)]
+
+    attr = Loop(loop.attr.source, loop.attr.guarded)
+    *results, count = b.loop(trips, [*rewriter.map(loop.args[1:]), i32(0)], body, attr, rewriter.written_in(loop))
+    return results, count if loop.attr.guarded else b("max", trips, 0)

@@ -1,0 +1,131 @@
+"""The adjoint of straight-line code, branches and parallel loops.
+
+    y = f(x)             ->   dx += dy * f'(x)
+    if c: A else: B      ->   if c: replay A, sweep A   else: replay B, sweep B
+    parallel i: A        ->   parallel i: replay A, sweep A
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ti_adstack.ir import recipes
+from ti_adstack.ir.nodes import Fault, Op, Program, Region, Value, const, free_values
+from ti_adstack.ir.types import F64, Type
+from ti_adstack.passes import derivatives
+from ti_adstack.passes.analysis.activity import Activity
+from ti_adstack.passes.cleanup import simplify
+from ti_adstack.passes.plan import LoopPlan
+from ti_adstack.passes.replay import Replay
+from ti_adstack.passes.reverse import decompositions, memory, reductions
+from ti_adstack.passes.reverse.stacks import Stack, StackedLoop
+
+Adjoints = dict[Value, Value]  # a value that is missing has a zero adjoint
+
+_NOT_FINITE = Fault("not_finite", "the backward pass makes a NaN or an infinity here.")
+
+
+def differentiate(
+    program: Program,
+    activity: Activity,
+    plans: Mapping[Op, LoopPlan],
+    stacks: Mapping[Op, Stack],
+    has_f64: bool = True,
+    check_finite: bool = False,
+) -> Program:
+    sweep = Sweep(activity, plans, stacks, has_f64, check_finite)
+    sweep.b.where = program.where
+    sweep.region(program.body, [], [])
+    return simplify(program.with_body(sweep.b.finish()))
+
+
+class Sweep:
+    def __init__(
+        self, activity: Activity, plans: Mapping[Op, LoopPlan], stacks: Mapping[Op, Stack], has_f64: bool, check_finite: bool
+    ) -> None:
+        self.activity, self.plans, self.stacks = activity, plans, stacks
+        self.has_f64, self.check_finite = has_f64, check_finite
+        self.primal = Replay()
+        self.b = self.primal.b
+        self.probing = False  # only a slope is wanted, so memory is left alone
+        self.gradients = frozenset(op.buffer.grad for op in activity.ops if op.buffer and op.buffer.grad)
+
+    def region(self, region: Region, params: Sequence[Value], seeds: Sequence[Value | None]) -> Adjoints:
+        """Replay `region`, then turn the adjoints of its yields into those of its parameters and free values."""
+        primal, loops = self.primal, {}
+        primal.bind(region.params, params)
+        for op in region.ops:
+            self.b.where = op.where
+            if op in self.plans and self.plans[op].reductions is None:
+                loops[op] = StackedLoop(self, op)
+                primal.bind(op.results, loops[op].forward())
+            else:
+                primal.bind(op.results, primal.visit(op))
+        adjoints: Adjoints = {}
+        for value, seed in zip(region.yields, seeds, strict=True):
+            self.add(adjoints, value, seed)
+        for op in reversed(region.ops):
+            seeds = [adjoints.pop(result, None) for result in op.results]
+            touches_memory = (op.regions or op.has_effect) and not self.probing
+            if op in self.activity.ops and (touches_memory or any(seeds)):
+                self.b.where = op.where
+                found = loops[op].backward(seeds) if op in loops else self.operation(op, seeds)
+                self.b.where = op.where
+                for value, adjoint in found:
+                    self.add(adjoints, value, adjoint)
+        return adjoints
+
+    def add(self, adjoints: Adjoints, value: Value, term: Value | None) -> None:
+        if term and value in self.activity.values and term is not const(term.type, 0):
+            term = self.b.cast(term, value.type)
+            adjoints[value] = self.b("add", adjoints[value], term) if value in adjoints else term
+            if self.check_finite and not self.probing:
+                self.b.check(recipes.is_finite(self.b, adjoints[value]), _NOT_FINITE)
+
+    def operation(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value | None]]:
+        match op.kind:
+            case "loop":
+                return reductions.backward(self, op, seeds)
+            case "if" | "parallel":
+                return self.nested(op, seeds)
+            case "custom":
+                return self.custom(op, seeds) if any(seeds) else []
+        if op.buffer:
+            return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
+        values = self.primal.map([*op.args, *op.results])
+        return [
+            (operand, rule(self.b, seeds[0], *values))
+            for position, operand in derivatives.differentiable_operands(op)
+            if operand in self.activity.values and (rule := derivatives.RULES[op.kind][position])
+        ]
+
+    def nested(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
+        free, args = self.free(op), self.primal.map(op.args)
+
+        def sweep(region: Region, *params: Value) -> list[Value]:
+            adjoints = self.region(region, params, seeds)
+            return [adjoints.get(value) or const(value.type, 0) for value in free]
+
+        if op.kind == "if":
+            totals = self.b.branch(args[0], lambda: sweep(op.regions[0]), lambda: sweep(op.regions[1]))
+        else:
+            totals = self.b.parallel(args, lambda *index: sweep(op.body, *index), op.attr)
+        return list(zip(free, totals, strict=True))
+
+    def custom(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
+        args, count = self.primal.map(op.args), len(op.args) - len(op.results)
+        filled = [seed or const(result.type, 0) for seed, result in zip(seeds, op.results, strict=True)]
+        if op.attr == "identity":
+            return [(op.args[0], filled[0])]
+        b = self.b
+        if op.regions:
+            adjoints = self.primal.inline(op.body, args + filled)
+        else:
+            adjoints = decompositions.RULES[op.attr](b, args[:count], args[count:], filled)
+        is_unused = b.all([b("eq", seed, 0) for seed in filled])
+        return [(value, b("select", is_unused, 0, adjoint)) for value, adjoint in zip(op.args, adjoints, strict=False)]
+
+    def free(self, op: Op) -> list[Value]:
+        return [value for value in free_values(op) if value in self.activity.values]
+
+    def wide(self, type: Type) -> Type:
+        """The type in which many terms are added."""
+        return F64 if self.has_f64 else type

@@ -1,0 +1,207 @@
+"""Decides, for one launch, how many workers run each loop and how their additions to one buffer are combined."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Value
+from ti_adstack.ir.types import I32
+from ti_adstack.passes.analysis import accesses, boxes, dependence
+from ti_adstack.passes.analysis.accesses import Access
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.intervals import Intervals
+
+_OPERATIONS_PER_WORKER = 150_000  # fewer take less time than waking a thread does
+_FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
+_COPIES_ON_GPU = 64
+_WIDEST_BAND = 16
+_MOST_GROUPS = 24  # beyond which accesses are not compared in pairs
+_GUESSED_TRIPS, _GUESSED_ITERATIONS = 32, 2**16
+_MANY_TERMS = 64  # for one element, which f32 would add up badly
+_ELEMENTS_PER_ATOMIC = 8  # this many elements of a private copy are cleared and merged in the time of one atomic
+_LARGEST_COPIES = 2**26  # elements
+
+
+class Mode(enum.Enum):
+    OWNED = "plain adds: no other iteration touches the element"
+    BANDED = "plain adds, in two passes over alternate bands of the loop"
+    PRIVATE = "each worker sums into a copy of its own"
+    SPREAD = "atomic adds to several copies"
+    ATOMIC = "atomic adds"
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    threads: int
+    is_cpu: bool
+    has_f64: bool
+    runs_bands: bool
+    deterministic: bool
+
+
+class Choice(NamedTuple):
+    """What a compiled program depends on."""
+
+    mode: Mode
+    exchanges_alone: bool
+    reach: int
+
+
+class Copies(NamedTuple):
+    """The parameters that describe the private copies of a buffer."""
+
+    count: Param
+    stride: Param
+    starts: list[Param]
+    extents: list[Param]
+    workers: Param  # that clear and merge them
+
+
+class _Meeting(NamedTuple):
+    a: Access
+    b: Access
+    reach: int | None  # on the first axis of a parallel loop; None if only within one iteration
+
+    def count(self, kind: str) -> int:
+        return (self.a.ops[0].kind == kind) + (self.b.ops[0].kind == kind)
+
+
+class Target:
+    """One buffer that one top-level loop adds to."""
+
+    def __init__(self, task: Op, groups: list[Access], intervals: Intervals) -> None:
+        self.task, self.buffer = task, groups[0].buffer
+        self.additions = [access for access in groups if access.ops[0].kind == "accumulate"]
+        axes = range(len(self.buffer.shape))
+        starts, extents = ([Param(I32, f"{name}{axis}") for axis in axes] for name in ("first", "extent"))
+        self.copies = Copies(Param(I32, "copies"), Param(I32, "copy_size"), starts, extents, Param(I32, "mergers"))
+        if len(groups) > _MOST_GROUPS:
+            kinds = {a.ops[0].kind: accesses.whole(a.ops[0], self.buffer, intervals.affine) for a in groups}
+            groups = list(kinds.values())
+        pairs = (pair for pair in itertools.combinations_with_replacement(groups, 2) if any(a.ops[0].writes for a in pair))
+        self.meetings = [_Meeting(a, b, self._reach(a, b, intervals)) for a, b in pairs if dependence.distance(a, b, None, (), intervals)]
+
+    def _reach(self, a: Access, b: Access, intervals: Intervals) -> int | None:
+        counters = self.task.body.params if self.task.kind == "parallel" else []
+        apart = dependence.distances(a, b, counters, intervals) if counters else None
+        return max(map(abs, apart.get(counters[0], (0, 0)))) if apart else None
+
+    def real_meetings(self, intervals: Intervals) -> list[_Meeting]:
+        box = functools.cache(lambda access: access.box(intervals))
+        return [m for m in self.meetings if None not in (box(m.a), box(m.b)) and boxes.overlap(box(m.a), box(m.b)) is not None]
+
+    def box(self, intervals: Intervals) -> Box | None:
+        found = [box for access in self.additions if (box := access.box(intervals)) is not None]
+        return boxes.hull(found) if found else None
+
+
+class Scheduler:
+    def __init__(self, program: Program, machine: Machine) -> None:
+        self.program, self.machine = program, machine
+        self.intervals = Intervals(Affine(program))
+        self.tasks = [op for op in program.body.ops if op.regions]
+        self.workers = {task: Param(I32, "workers") for task in self.tasks}
+        self.targets = {task: self._targets(task) for task in self.tasks}
+        self._work = {task: self._count_operations(task) for task in self.tasks}
+
+    def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
+        """A choice for each target in turn, and the numbers that go with them."""
+        choices: list[Choice] = []
+        numbers: dict[Param, int] = {}
+        for task in self.tasks:
+            workers = self._workers(task, intervals)
+            if self.machine.deterministic:
+                workers = self._repeatable_workers(task, intervals, workers)
+            numbers[self.workers[task]] = workers
+            choices += [self._choose(target, intervals, workers, numbers) for target in self.targets[task]]
+        return tuple(choices), numbers
+
+    def _choose(self, target: Target, intervals: Intervals, workers: int, numbers: dict[Param, int]) -> Choice:
+        meetings, box, machine = target.real_meetings(intervals), target.box(intervals), self.machine
+        across = [m for m in meetings if m.reach is not None]
+        exchanges_alone = not any(m.count("atomic") for m in across)
+        shared = [m for m in across if m.count("accumulate")]
+        reach = max((m.reach or 0 for m in shared), default=0)
+        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.count("accumulate") == 2 for m in shared)
+        mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
+        can_copy = target.buffer.type.is_float and not target.buffer.container
+        if box is not None and can_copy and not any(m.count("accumulate") == 1 for m in meetings):
+            is_private = machine.is_cpu or machine.deterministic
+            volume = boxes.volume(box)
+            terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in target.additions)
+            count = workers if is_private else max(min(_COPIES_ON_GPU, terms // volume // _MANY_TERMS), 1)
+            is_faster = mode is Mode.ATOMIC and is_private and workers > 1
+            is_affordable = volume * count <= min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES)
+            if is_affordable and (is_faster or terms >= _MANY_TERMS * volume):
+                mode = Mode.PRIVATE if is_private else Mode.SPREAD
+                numbers.update(self._describe(target.copies, box, count))
+        return Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
+
+    def _describe(self, copies: Copies, box: Box, count: int) -> dict[Param, int]:
+        # Each copy starts on a cache line of its own.
+        stride = (boxes.volume(box) + 15) // 8 * 8
+        return {
+            copies.count: count,
+            copies.stride: stride,
+            copies.workers: min(self._workers_for(stride * count * 10, self.machine.threads), stride * count),
+            **{param: start for param, (start, _) in zip(copies.starts, box, strict=True)},
+            **{param: end - start for param, (start, end) in zip(copies.extents, box, strict=True)},
+        }
+
+    def _workers(self, task: Op, intervals: Intervals) -> int:
+        if task.kind != "parallel":
+            return 1
+        threads = self.machine.threads
+        if task.attr.cells:
+            return threads  # Taichi shares these out itself
+        if self.machine.deterministic and self.machine.is_cpu:
+            threads = _FIXED_WORKERS
+        work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
+        return max(min(self._workers_for(work, threads), math.prod(map(intervals.most_trips, task.body.params))), 1)
+
+    def _workers_for(self, work: int, threads: int) -> int:
+        return max(min(threads, work // _OPERATIONS_PER_WORKER), 1) if self.machine.is_cpu else threads
+
+    def _repeatable_workers(self, task: Op, intervals: Intervals, workers: int) -> int:
+        """The most for which no result depends on the order of atomics."""
+
+        def is_repeatable() -> bool:
+            choices = [(target, self._choose(target, intervals, workers, {})) for target in self.targets[task]]
+            allowed = (Mode.OWNED,) if task.buffer else (Mode.OWNED, Mode.BANDED, Mode.PRIVATE)
+            return all(c.exchanges_alone and c.mode in allowed for target, c in choices if target.buffer.type.is_float)
+
+        while workers > 1 and not is_repeatable():
+            workers //= 2
+        return workers
+
+    def _targets(self, task: Op) -> list[Target]:
+        ops = [op for op in task.nested() if op.kind in ("load", "store", "accumulate", "atomic")]
+        added_to = {op.buffer for op in ops if op.kind == "accumulate" or op.attr == "exchange"}
+        groups: dict[Buffer, list[Access]] = defaultdict(list)
+        for access in accesses.grouped((op for op in ops if op.buffer in added_to), self.intervals.affine, self.intervals):
+            groups[access.buffer].append(access)
+        return [Target(task, group, self.intervals) for group in groups.values()]
+
+    def _count_operations(self, task: Op) -> Counter[tuple[Value, ...]]:
+        counts: Counter[tuple[Value, ...]] = Counter()
+        for op in task.nested():
+            weight = 20 if op.kind in semantics.TRANSCENDENTAL else 1000 if op.kind == "svd" else 5 if op.buffer else 1
+            counts[tuple(self.intervals.affine.counters_around(op))] += weight
+        return counts
+
+
+def _iterations(counters: Sequence[Value], intervals: Intervals) -> int:
+    def estimate(counter: Value) -> int:
+        assert counter.op
+        most = intervals.most_trips(counter)
+        guess = _GUESSED_ITERATIONS if counter.op.kind == "parallel" else _GUESSED_TRIPS
+        return most if intervals.is_counted(counter) or most < 2**12 else guess
+
+    return math.prod(map(estimate, counters))
