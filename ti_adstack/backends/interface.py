@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from ti_adstack.ir.nodes import Buffer, Param
+from ti_adstack.ir.types import BOOL, BY_NAME, Type
 
 
 class Memory(NamedTuple):
@@ -16,6 +17,11 @@ class Memory(NamedTuple):
 
 # A number for each parameter, and `Memory` for each buffer that is not a field.
 Bindings = Mapping[Any, Any]
+
+
+def pool_of(buffer: Buffer) -> tuple[str, Type]:
+    """Buffers of our own that have the same pool are stretches of one flat array of this type."""
+    return "scratch" if buffer.space == "stack" else buffer.space, BY_NAME["i8"] if buffer.type is BOOL else buffer.type
 
 
 class Executable(Protocol):

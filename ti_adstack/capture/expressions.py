@@ -152,7 +152,9 @@ class Expressions:
         outer = self.place(node.base)
         extents = [i32(extent) for extent in outer.shape]
         picked = [recipes.flat_index(b, group, extents) for group in groups]
-        if len(outer.positions) != self._size(outer.root) or not all(p is i32(k) for k, p in enumerate(outer.positions)):
+        if len(outer.positions) != self._size(outer.root) or not all(
+            p is i32(k) for k, p in enumerate(outer.positions)
+        ):
             picked = [recipes.choose(b, position, outer.positions) for position in picked]
         elif isinstance(outer.root, trace.Global) and outer.root.clamped:
             picked = [b("min", b("max", position, 0), len(outer.positions) - 1) for position in picked]
@@ -172,7 +174,9 @@ class Expressions:
         assert isinstance(root, trace.Global)
         if root.buffers[0].space == "array":
             shape = root.element_shape
-            trailing = [b("floordiv", position, shape[1]), b("mod", position, shape[1])] if len(shape) == 2 else [position]
+            trailing = (
+                [b("floordiv", position, shape[1]), b("mod", position, shape[1])] if len(shape) == 2 else [position]
+            )
             return act(self._buffer(root, 0), [*place.index, *trailing[: len(shape)]])
 
         def among(low: int, high: int) -> Sequence[Value]:

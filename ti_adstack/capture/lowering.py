@@ -71,7 +71,10 @@ class _Lowering(Expressions):
             case trace.Assign():
                 self.assign(node)
             case trace.If():
-                condition, assigned = b.cast(self.scalar(node.condition), BOOL), node.then.assigned | node.otherwise.assigned
+                condition, assigned = (
+                    b.cast(self.scalar(node.condition), BOOL),
+                    node.then.assigned | node.otherwise.assigned,
+                )
                 b.where = node.where
                 self.branch(condition, assigned, lambda: self.body(node.then), lambda: self.body(node.otherwise))
             case trace.For():
@@ -80,7 +83,9 @@ class _Lowering(Expressions):
                 self.while_loop(node)
             case trace.Svd():
                 entries = [b.cast(value, node.type) for value in self.evaluate(node.matrix).values]
-                for output, value in zip(node.outputs, b.pure("svd", entries, [node.type] * 21, node.sweeps), strict=True):
+                for output, value in zip(
+                    node.outputs, b.pure("svd", entries, [node.type] * 21, node.sweeps), strict=True
+                ):
                     self.define(output, Scalars((), [value]))
             case trace.Custom():
                 self.custom(node)
@@ -113,7 +118,9 @@ class _Lowering(Expressions):
             shape, old = self.locals[variable]
             self.define(variable, Scalars(shape, [next(remaining) for _ in old]))
 
-    def scoped(self, variables: Sequence[trace.Variable], values: Sequence[Value], run: Callable[[], None]) -> list[Value]:
+    def scoped(
+        self, variables: Sequence[trace.Variable], values: Sequence[Value], run: Callable[[], None]
+    ) -> list[Value]:
         """What `variables` hold after `run`, which starts with `values` in them. Its own locals end with it."""
         count, top_level, self.top_level = len(self.locals), self.top_level, False
         self.unpack(variables, values)
@@ -126,7 +133,11 @@ class _Lowering(Expressions):
                 self.locals.popitem()
 
     def branch(
-        self, condition: Value, assigned: Iterable[trace.Variable], then: Callable[[], None], otherwise: Callable[[], None]
+        self,
+        condition: Value,
+        assigned: Iterable[trace.Variable],
+        then: Callable[[], None],
+        otherwise: Callable[[], None],
     ) -> None:
         variables = self.outer(assigned)
         before = self.pack(variables)
@@ -215,7 +226,9 @@ class _Lowering(Expressions):
         variables = self.outer([node.running, *node.body.assigned])
         b.where = node.where
         attr = Loop(_source(node, "while"), guarded=True)
-        results = b.loop(i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), attr)
+        results = b.loop(
+            i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), attr
+        )
         self.unpack(variables, results)
         del self.locals[node.running]
 

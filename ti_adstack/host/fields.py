@@ -87,7 +87,9 @@ class Catalogue:
             parent = self.container(snode.parent)
             if parent is None and snode.type.name not in _SPARSE:
                 return None
-            structure = parent.structure if parent else Buffer("active cells", I32, (), "structure", handle=SNode(snode))
+            structure = (
+                parent.structure if parent else Buffer("active cells", I32, (), "structure", handle=SNode(snode))
+            )
             kind = snode.type.name if snode.type.name in _SPARSE else "dense"
             self._containers[snode.id] = Container(kind, shape_of(snode), structure, SNode(snode), parent)
         return self._containers[snode.id]
@@ -106,7 +108,11 @@ class Catalogue:
         path = [snode]
         while path[0].parent.type.name != "root":
             path.insert(0, path[0].parent)
-        tree = Tree(destroyed=True) if snode.id in self._dead else self._trees.setdefault(snode.get_snode_tree_id(), Tree())
+        tree = (
+            Tree(destroyed=True)
+            if snode.id in self._dead
+            else self._trees.setdefault(snode.get_snode_tree_id(), Tree())
+        )
         container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
         byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
         plain = container is None and not any(node.type.name in _QUANTISED for node in path)
@@ -173,7 +179,9 @@ def _find_gradient(snode: Any) -> Any:
             for member, grad in zip(owner.vars, owner.grad.vars, strict=True):
                 if member.ptr.get_underlying_ptr_address() == snode.get_expr().get_underlying_ptr_address():
                     return grad.ptr.snode()
-    raise AdstackError("The gradient of a field cannot be found.", fix="Keep a reference to the field that ti.field made.")
+    raise AdstackError(
+        "The gradient of a field cannot be found.", fix="Keep a reference to the field that ti.field made."
+    )
 
 
 def shape_of(snode: Any) -> tuple[int, ...]:

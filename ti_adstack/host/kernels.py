@@ -54,7 +54,9 @@ def unwrap(kernel: Any) -> tuple[Any, tuple]:
     """The forward kernel behind what a user calls, and the arguments that are bound to it already."""
     primal = getattr(kernel, "_primal", None)
     if not isinstance(primal, kernel_impl.Kernel):
-        raise OptionError(f"{kernel!r} is not a Taichi kernel.", fix="Pass a function that is decorated with @ti.kernel.")
+        raise OptionError(
+            f"{kernel!r} is not a Taichi kernel.", fix="Pass a function that is decorated with @ti.kernel."
+        )
     is_bound = isinstance(kernel, kernel_impl._BoundedDifferentiableMethod) and not kernel._is_staticmethod
     return primal, (kernel._kernel_owner,) if is_bound else ()
 
@@ -62,7 +64,9 @@ def unwrap(kernel: Any) -> tuple[Any, tuple]:
 def unwrap_function(function: Any) -> Any:
     inner = getattr(function, "func", None)
     if not isinstance(inner, kernel_impl.Func) or inner.is_real_function:
-        raise OptionError(f"{function!r} is not a Taichi function.", fix="Pass a function that is decorated with @ti.func.")
+        raise OptionError(
+            f"{function!r} is not a Taichi function.", fix="Pass a function that is decorated with @ti.func."
+        )
     return inner
 
 

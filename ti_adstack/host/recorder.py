@@ -28,11 +28,7 @@ from ti_adstack.ir.types import I32
 
 N = TypeVar("N", bound=trace.Node)
 
-_ELEMENTWISE = (
-    "neg sqrt round floor ceil abs sin asin cos acos tan tanh rsqrt exp log popcnt clz select ifte cmp_le cmp_lt cmp_ge "
-    "cmp_gt cmp_ne cmp_eq bit_and bit_or bit_xor bit_shl bit_shr bit_sar bit_not logic_not logical_and logical_or "
-    "add sub mul div truediv floordiv mod max min atan2 pow frexp"
-).split()
+_ELEMENTWISE = ["neg", "sqrt", "round", "floor", "ceil", "abs", "sin", "asin", "cos", "acos", "tan", "tanh", "rsqrt", "exp", "log", "popcnt", "clz", "select", "ifte", "cmp_le", "cmp_lt", "cmp_ge", "cmp_gt", "cmp_ne", "cmp_eq", "bit_and", "bit_or", "bit_xor", "bit_shl", "bit_shr", "bit_sar", "bit_not", "logic_not", "logical_and", "logical_or", "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "max", "min", "atan2", "pow", "frexp"]
 _ATOMICS = ("add", "sub", "mul", "min", "max", "bit_and", "bit_or", "bit_xor")
 _FOREIGN_CALLS = {
     (core, "insert_internal_func_call"): "a call into Taichi's runtime",
@@ -300,7 +296,9 @@ class Recorder:
         source = self.peek(array)
         return trace.Known(source.buffers[0].shape[axis]) if source else "a texture"
 
-    def _subscript(self, subscript: Callable[..., Any], builder: Any, value: Any, *indices: Any, **keywords: Any) -> Any:
+    def _subscript(
+        self, subscript: Callable[..., Any], builder: Any, value: Any, *indices: Any, **keywords: Any
+    ) -> Any:
         if isinstance(value, ti.Field) and not isinstance(value, StructField):
             members = [member.ptr for member in value._get_field_members()]
             is_matrix = isinstance(value, ti.MatrixField)
@@ -314,7 +312,9 @@ class Recorder:
 
     def _name_field(self, build: Callable[..., Any], context: Any, node: ast.Subscript) -> Any:
         result = build(context, node)
-        if isinstance(field := getattr(node.value, "ptr", None), ti.Field) and not context.file.startswith(_TAICHI_FOLDER):
+        if isinstance(field := getattr(node.value, "ptr", None), ti.Field) and not context.file.startswith(
+            _TAICHI_FOLDER
+        ):
             fields.name_field(field, ast.unparse(node.value))
         return result
 

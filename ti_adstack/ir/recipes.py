@@ -94,7 +94,9 @@ def flat_index(b: Builder, index: Sequence[Value], extents: Sequence[Value]) -> 
 
 def is_active(b: Builder, container: Container, index: Sequence[Value]) -> Value:
     gate = container.gate
-    coarse = [b("floordiv", i, fine // extent) for i, fine, extent in zip(index, container.shape, gate.shape, strict=False)]
+    coarse = [
+        b("floordiv", i, fine // extent) for i, fine, extent in zip(index, container.shape, gate.shape, strict=False)
+    ]
     action, asked = ("length", coarse[:-1]) if gate.kind == "dynamic" else ("is_active", coarse)
     [answer] = b.op("cell", asked, [I32], attr=Cell(action, gate, len(asked)), buffer=gate.structure)
     return b("lt", coarse[-1], answer) if gate.kind == "dynamic" else b("ne", answer, 0)

@@ -71,7 +71,9 @@ class Rewriter:
         trips, *inits = self.map(op.args)
         params, yields = op.body.params[1:], op.body.yields
         guarded = op.attr.guarded and not (inits[0] is TRUE and yields[0] in (TRUE, params[0]))
-        changing = [k for k, init in enumerate(op.args[1:]) if yields[k] not in (params[k], init) or (guarded and k == 0)]
+        changing = [
+            k for k, init in enumerate(op.args[1:]) if yields[k] not in (params[k], init) or (guarded and k == 0)
+        ]
         if op.attr.guarded and not guarded and 0 in changing:
             changing.remove(0)
 

@@ -61,7 +61,9 @@ class _Scheduling(Rewriter):
     def parallel(self, op: Op) -> Sequence[Value]:
         extents = self.map(op.args)
         if op in self.alone:
-            return recipes.loop_nest(self.b, extents, [], lambda index, _: self.inline(op.body, index), Loop(), op.attr.cells)
+            return recipes.loop_nest(
+                self.b, extents, [], lambda index, _: self.inline(op.body, index), Loop(), op.attr.cells
+            )
         reach = max((choice.reach for choice in self.choices.values() if choice.mode is Mode.BANDED), default=None)
         attr = dataclasses.replace(op.attr, workers=self.scheduler.workers[op], reach=reach)
         return self.b.parallel(extents, lambda *index: self.inline(op.body, index), attr)
@@ -76,7 +78,11 @@ class _Scheduling(Rewriter):
         which: Value = i32(0)
         if self.task.kind == "parallel" and self.task not in self.alone:
             spread = choice.mode is Mode.SPREAD and self.task.body.params
-            which = b("mod", self[self.task.body.params[-1]], target.copies.count) if spread else b.op("worker", [], [I32])[0]
+            which = (
+                b("mod", self[self.task.body.params[-1]], target.copies.count)
+                if spread
+                else b.op("worker", [], [I32])[0]
+            )
             which = b("mod", which, target.copies.count) if choice.mode is Mode.SPREAD and not spread else which
         starts, extents = self.box(target)
         offset = recipes.flat_index(b, [b("sub", i, start) for i, start in zip(index, starts, strict=True)], extents)
@@ -118,7 +124,9 @@ class _Scheduling(Rewriter):
 
         def element(*offsets: Value) -> Sequence[Value]:
             flat = recipes.flat_index(b, offsets, extents)
-            [total] = b.loop(target.copies.count, [const(copies.type, 0)], lambda k, s: [b("add", s, b.load(copies, [k, flat]))])
+            [total] = b.loop(
+                target.copies.count, [const(copies.type, 0)], lambda k, s: [b("add", s, b.load(copies, [k, flat]))]
+            )
             index = [b("add", offset, start) for offset, start in zip(offsets, starts, strict=True)]
             b.accumulate(target.buffer, index, b.cast(total, target.buffer.type), exclusive=True)
             return ()

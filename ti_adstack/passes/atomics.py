@@ -24,7 +24,9 @@ def resolve_atomics(program: Program, repeatable: bool) -> tuple[Program, bool]:
 
     If `repeatable`, no result may depend on the order of the threads.
     """
-    candidates = [op for op in program.body.walk() if op.kind == "atomic" or (op.kind == "cell" and op.attr.action == "append")]
+    candidates = [
+        op for op in program.body.walk() if op.kind == "atomic" or (op.kind == "cell" and op.attr.action == "append")
+    ]
     if not candidates:
         return program, False
     resolver = _Resolver(program)
@@ -37,7 +39,9 @@ class _Resolver(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.activity, self.intervals = Activity(program), Intervals(Affine(program))
-        self.used = {value for op in self.activity.around for value in (*op.args, *(y for r in op.regions for y in r.yields))}
+        self.used = {
+            value for op in self.activity.around for value in (*op.args, *(y for r in op.regions for y in r.yields))
+        }
         self.tasks = {op: position for position, op in enumerate(program.body.ops)}
         self.touching: dict[Buffer, list[Op]] = defaultdict(list)
         for op in self.activity.around:
@@ -48,7 +52,9 @@ class _Resolver(Rewriter):
 
     def consider(self, op: Op, repeatable: bool) -> None:
         task, is_used = self.task_of(op), op.results[0] in self.used
-        differentiated = op.kind == "atomic" and op.buffer.grad and (op.attr != "add" or op.results[0] in self.activity.values)
+        differentiated = (
+            op.kind == "atomic" and op.buffer.grad and (op.attr != "add" or op.results[0] in self.activity.values)
+        )
         if differentiated and op.attr in ("min", "max") and not is_used and self.is_settled(op) and not repeatable:
             return
         depends_on_order = differentiated or (repeatable and (is_used or op.kind == "cell"))

@@ -45,7 +45,9 @@ def _prune(region: Region, kept: set[Op], live: set[Value]) -> None:
     region.ops = [op for op in region.ops if op in kept or not live.isdisjoint(op.results)]
     for op in region.ops:
         if op.kind == "loop":
-            used = [result in live or param in live for result, param in zip(op.results, op.body.params[1:], strict=True)]
+            used = [
+                result in live or param in live for result, param in zip(op.results, op.body.params[1:], strict=True)
+            ]
             op.args[1:], op.body.params[1:] = _where(used, op.args[1:]), _where(used, op.body.params[1:])
         else:
             used = [result in live for result in op.results]

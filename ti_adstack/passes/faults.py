@@ -35,7 +35,9 @@ class _Lowering(Rewriter):
         if not (self.check_bounds and op.buffer and op.buffer.space in ("field", "array")):
             return self.copy(op)
         fault = Fault("assertion", f"Accessing `{op.buffer.name}` out of bounds.")
-        return b.branch(recipes.in_bounds(b, op.buffer, self.map(op.indices)), lambda: self.copy(op), lambda: self.fail(op, fault))
+        return b.branch(
+            recipes.in_bounds(b, op.buffer, self.map(op.indices)), lambda: self.copy(op), lambda: self.fail(op, fault)
+        )
 
     def fail(self, op: Op, fault: Fault) -> Sequence[Value]:
         b = self.b

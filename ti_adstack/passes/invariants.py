@@ -33,7 +33,9 @@ class _Hoisting(Rewriter):
     def visit_load(self, op: Op) -> Sequence[Value]:
         b, buffer, index, around = self.b, op.buffer, self.map(op.args), self.affine.around[op]
         ready = max((value.depth for value in index), default=0)
-        loops = [o for o in around if o.kind == "loop" and self.depths[o] >= ready and buffer not in self.affine.written[o]]
+        loops = [
+            o for o in around if o.kind == "loop" and self.depths[o] >= ready and buffer not in self.affine.written[o]
+        ]
         if not loops or buffer.container or any(outer.kind == "custom" for outer in around):
             return self.copy(op)
         key = (loops[0], buffer, op.attr, *index)
@@ -45,5 +47,7 @@ class _Hoisting(Rewriter):
         return [self.moved[key]]
 
     def _is_in_bounds(self, op: Op) -> bool:
-        bounds = [(self.intervals[i], self.intervals[extent]) for i, extent in zip(op.args, op.buffer.shape, strict=True)]
+        bounds = [
+            (self.intervals[i], self.intervals[extent]) for i, extent in zip(op.args, op.buffer.shape, strict=True)
+        ]
         return all(low >= 0 and high < least for (low, high), (least, _) in bounds)

@@ -63,7 +63,9 @@ def _plan(loop: Op, activity: Activity, intervals: Intervals, strategy: str, may
 
 
 def _names(values: list[Value] | tuple[Value, ...]) -> str:
-    return ", ".join(dict.fromkeys(f"`{value.name.partition('[')[0]}`" if value.name else "a temporary" for value in values))
+    return ", ".join(
+        dict.fromkeys(f"`{value.name.partition('[')[0]}`" if value.name else "a temporary" for value in values)
+    )
 
 
 def _carried_through(loop: Op, activity: Activity, intervals: Intervals) -> Buffer | None:

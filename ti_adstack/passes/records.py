@@ -25,7 +25,9 @@ class Records:
     def __init__(self, program: Program, sites: Collection[Op], intervals: Intervals) -> None:
         self.program, affine = program, intervals.affine
         self.counters = {op: [*affine.counters_around(op), *flow.indices_of(op)] for op in affine.around if op in sites}
-        self.capacities = {counter: Param(I32, "recorded_trips") for indices in self.counters.values() for counter in indices}
+        self.capacities = {
+            counter: Param(I32, "recorded_trips") for indices in self.counters.values() for counter in indices
+        }
         # The forward program notes how often these really ran, since their capacities may have been too small.
         self.tally = Tally([counter for counter in self.capacities if not intervals.is_counted(counter)])
         self.buffers: dict[Op, Buffer] = {}
@@ -35,7 +37,9 @@ class Records:
                 raise UnsupportedError(reason, op.where, "Pass the value to the function as an argument.")
             name = op.buffer.name if op.buffer else op.results[0].name or "atomic"
             type = I32 if op.kind == "parallel" else op.results[0].type
-            self.buffers[op] = Buffer(f"{name}.record", type, tuple(self.capacities[c] for c in counters), "record", handle=op)
+            self.buffers[op] = Buffer(
+                f"{name}.record", type, tuple(self.capacities[c] for c in counters), "record", handle=op
+            )
 
     def forward(self) -> Program:
         return remove_dead_code(_Forward(self).run(self.program))
@@ -104,7 +108,9 @@ class _Model(Rewriter):
         recorded = self.recorded(op)
         if is_contest(op):
             *index, operand = self.map(op.args)
-            b.when(b("eq", recorded, b.load(op.buffer, index, detached=True)), lambda: b.store(op.buffer, index, operand))
+            b.when(
+                b("eq", recorded, b.load(op.buffer, index, detached=True)), lambda: b.store(op.buffer, index, operand)
+            )
             return [recorded]
         [original] = super().visit(op)
         has_gradient = recorded.type.is_float and op.kind != "atomic"

@@ -85,8 +85,14 @@ class Target:
         if len(groups) > _MOST_GROUPS:
             kinds = {a.ops[0].kind: accesses.whole(a.ops[0], self.buffer, intervals.affine) for a in groups}
             groups = list(kinds.values())
-        pairs = (pair for pair in itertools.combinations_with_replacement(groups, 2) if any(a.ops[0].writes for a in pair))
-        self.meetings = [_Meeting(a, b, self._reach(a, b, intervals)) for a, b in pairs if dependence.distance(a, b, None, (), intervals)]
+        pairs = (
+            pair for pair in itertools.combinations_with_replacement(groups, 2) if any(a.ops[0].writes for a in pair)
+        )
+        self.meetings = [
+            _Meeting(a, b, self._reach(a, b, intervals))
+            for a, b in pairs
+            if dependence.distance(a, b, None, (), intervals)
+        ]
 
     def _reach(self, a: Access, b: Access, intervals: Intervals) -> int | None:
         counters = self.task.body.params if self.task.kind == "parallel" else []
@@ -95,7 +101,11 @@ class Target:
 
     def real_meetings(self, intervals: Intervals) -> list[_Meeting]:
         box = functools.cache(lambda access: access.box(intervals))
-        return [m for m in self.meetings if None not in (box(m.a), box(m.b)) and boxes.overlap(box(m.a), box(m.b)) is not None]
+        return [
+            m
+            for m in self.meetings
+            if None not in (box(m.a), box(m.b)) and boxes.overlap(box(m.a), box(m.b)) is not None
+        ]
 
     def box(self, intervals: Intervals) -> Box | None:
         found = [box for access in self.additions if (box := access.box(intervals)) is not None]
@@ -185,7 +195,9 @@ class Scheduler:
         ops = [op for op in task.nested() if op.kind in ("load", "store", "accumulate", "atomic")]
         added_to = {op.buffer for op in ops if op.kind == "accumulate" or op.attr == "exchange"}
         groups: dict[Buffer, list[Access]] = defaultdict(list)
-        for access in accesses.grouped((op for op in ops if op.buffer in added_to), self.intervals.affine, self.intervals):
+        for access in accesses.grouped(
+            (op for op in ops if op.buffer in added_to), self.intervals.affine, self.intervals
+        ):
             groups[access.buffer].append(access)
         return [Target(task, group, self.intervals) for group in groups.values()]
 

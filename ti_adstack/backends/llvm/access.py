@@ -50,7 +50,9 @@ def store(f: Function, place: Place, value: Operand) -> None:
     base, offset, stride, mask = place
     if mask is None or stride == 0:
         if mask and value.lanes:
-            value = f.extract(value, f.binary("sub", constant("i64", 63), f.intrinsic("ctlz", f.bits(mask), constant("i1", 0))))
+            value = f.extract(
+                value, f.binary("sub", constant("i64", 63), f.intrinsic("ctlz", f.bits(mask), constant("i1", 0)))
+            )
         f.store(f.offset(base, offset), value)
     elif stride and place.is_contiguous:
         f.masked_store(f.offset(base, offset), _spread(f, f.splat(value, mask.lanes), stride), _spread(f, mask, stride))
@@ -129,8 +131,17 @@ def _in_memory(f: Function, vector: Operand, slot: int) -> Operand:
 def _scatter(f: Function, name: str, place: Place, value: Operand) -> None:
     assert place.mask
     f.module.helpers.add("scatter")
-    arrays = [_in_memory(f, vector, slot) for slot, vector in enumerate((offsets(f, place), f.splat(value, place.mask.lanes)))]
-    f.call(f"adstack_{name}_{tag(value.element)}_{place.offset.element}", "void", 0, place.base, *arrays, f.bits(place.mask))
+    arrays = [
+        _in_memory(f, vector, slot) for slot, vector in enumerate((offsets(f, place), f.splat(value, place.mask.lanes)))
+    ]
+    f.call(
+        f"adstack_{name}_{tag(value.element)}_{place.offset.element}",
+        "void",
+        0,
+        place.base,
+        *arrays,
+        f.bits(place.mask),
+    )
 
 
 def _each_lane(f: Function, place: Place, value: Operand, act: Callable[[Operand, Operand], Operand]) -> Operand:

@@ -9,9 +9,14 @@ from ti_adstack.ir.types import BOOL, Type
 
 _FLOAT_INSTRUCTIONS = {
     **{kind: f"f{kind}" for kind in ("add", "sub", "mul", "div", "rem")},
-    **{"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"},
+    "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
 }
-_FLOAT_INTRINSICS = {"abs": "fabs", "min": "minnum", "max": "maxnum", **{k: k for k in ("sqrt", "floor", "ceil", "round")}}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "min": "minnum",
+    "max": "maxnum",
+    **{k: k for k in ("sqrt", "floor", "ceil", "round")},
+}
 
 
 def emit(f: Function, op: Op, args: Sequence[Operand]) -> Operand:
@@ -42,11 +47,15 @@ def _float(f: Function, kind: str, args: Sequence[Operand]) -> Operand:
     if kind in semantics.TRANSCENDENTAL:
         return call_helper(f, "math", kind, [[arg] for arg in args], 1)[0]
     if kind == "scale":
-        return f.select(f.binary("fcmp une", first, 0), f.binary("fmul", *args), constant(first.element, 0, first.lanes))
+        return f.select(
+            f.binary("fcmp une", first, 0), f.binary("fmul", *args), constant(first.element, 0, first.lanes)
+        )
     return f.value(first.element, first.lanes, f"fneg {first}") if kind == "neg" else first
 
 
-def call_helper(f: Function, module: str, name: str, inputs: Sequence[Sequence[Operand]], count: int, *extra: Operand) -> list[Operand]:
+def call_helper(
+    f: Function, module: str, name: str, inputs: Sequence[Sequence[Operand]], count: int, *extra: Operand
+) -> list[Operand]:
     """A function of csrc/, which passes arrays of vectors by address."""
     element, lanes, _ = inputs[0][0]
     width = max(lanes, 1)
@@ -99,7 +108,9 @@ def _divide(f: Function, kind: str, is_signed: bool, a: Operand, divisor: Operan
     remainder = f.binary("sub", a, f.binary("mul", quotient, divisor))
     if kind in ("div", "rem"):
         return remainder if is_remainder else quotient
-    rounded_up = f.binary("and", f.binary("icmp ne", remainder, 0), f.binary("icmp slt", f.binary("xor", remainder, divisor), 0))
+    rounded_up = f.binary(
+        "and", f.binary("icmp ne", remainder, 0), f.binary("icmp slt", f.binary("xor", remainder, divisor), 0)
+    )
     if is_remainder:
         return f.binary("add", remainder, f.select(rounded_up, divisor, zero))
     return f.binary("sub", quotient, f.select(rounded_up, one, zero))

@@ -31,9 +31,14 @@ class ControlEmitter(Emitter):
     def emit_if(self, op: Op) -> Sequence[Operand]:
         f, [then, otherwise] = self.f, op.regions
         if op.args[0] not in self.varying:
-            return f.branch(self[op.args[0]], lambda: self.run(then, op.results), lambda: self.run(otherwise, op.results))
+            return f.branch(
+                self[op.args[0]], lambda: self.run(then, op.results), lambda: self.run(otherwise, op.results)
+            )
         condition = self.vector(op.args[0])
-        outcomes = [self._masked_arm(op, then, condition), self._masked_arm(op, otherwise, f.binary("xor", condition, 1))]
+        outcomes = [
+            self._masked_arm(op, then, condition),
+            self._masked_arm(op, otherwise, f.binary("xor", condition, 1)),
+        ]
         return [f.select(condition, a, b) for a, b in zip(*outcomes, strict=True)]
 
     def _masked_arm(self, op: Op, arm: Region, condition: Operand) -> list[Operand]:
@@ -107,10 +112,14 @@ class ControlEmitter(Emitter):
         if not lanes or not self.mask:
             return {}
         own = (op for op in loop.nested() if op.buffer and affine.counters_around(op)[-1] is loop.body.params[0])
-        ops = [op for op in own if op.args[0] in self.varying and self.chooser.can_tile(op, lanes.counter)][:_MOST_TILES]
+        ops = [op for op in own if op.args[0] in self.varying and self.chooser.can_tile(op, lanes.counter)][
+            :_MOST_TILES
+        ]
         side = min([lanes.width, *(self.chooser.vector_bits // op.buffer.type.bits for op in ops)])
         return {
-            op: Tile(self.f, self.base(op.buffer), self.size(op.buffer), self._rows(op, loop), self.mask, side, op.writes)
+            op: Tile(
+                self.f, self.base(op.buffer), self.size(op.buffer), self._rows(op, loop), self.mask, side, op.writes
+            )
             for op in ops
         }
 

@@ -120,7 +120,9 @@ class Emitter:
         index, base = op.args[0], self.base(op.buffer)
         offset = self[index]
         if op.buffer.space == "stack" and self.lanes:
-            return access.Place(base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None)
+            return access.Place(
+                base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None
+            )
         return access.Place(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
 
     def operand(self, op: Op) -> Operand:

@@ -106,4 +106,6 @@ def _packer(param: Param) -> Callable[..., None]:
     pack = struct.Struct(param.type.numpy.char).pack_into
     if param.type.name != "f32":
         return pack
-    return lambda frame, offset, number: pack(frame, offset, math.inf * number if abs(number) > 3.4028235e38 else number)
+    return lambda frame, offset, number: pack(
+        frame, offset, math.inf * number if abs(number) > 3.4028235e38 else number
+    )

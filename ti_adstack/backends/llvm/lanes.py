@@ -32,7 +32,9 @@ class LaneChooser:
     def choose(self, task: Op) -> dict[Op, Lanes]:
         """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
         loops = [op for op in (task, *task.nested()) if op.kind == "loop"]
-        options = [{loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}]
+        options = [
+            {loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}
+        ]
         if task.kind == "parallel":
             options += [{task: self._lanes(task, axis)} for axis in range(len(task.args))]
         return min(reversed(options), key=lambda option: self._cost(task, option))
@@ -57,7 +59,9 @@ class LaneChooser:
 
     def _lanes(self, op: Op, axis: int) -> Lanes:
         ops, counter = list(op.nested()), op.body.params[axis]
-        floats = Counter(inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float)
+        floats = Counter(
+            inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float
+        )
         native = self.vector_bits // (64 if floats[True] > floats[False] else 32)
         size = sum(10 if inner.kind in semantics.TRANSCENDENTAL else 500 if inner.kind == "svd" else 1 for inner in ops)
         size += sum(30 for inner in ops if inner.buffer and self._access_cost(inner, counter, native) > native / 2)
@@ -103,18 +107,24 @@ class LaneChooser:
 
     def _is_map_or_sum(self, loop: Op) -> bool:
         ops = list(loop.nested())
-        if loop.attr.guarded or any(op.kind in ("loop", "atomic") or (op.buffer and op.buffer.space == "stack") for op in ops):
+        if loop.attr.guarded or any(
+            op.kind in ("loop", "atomic") or (op.buffer and op.buffer.space == "stack") for op in ops
+        ):
             return False
         uses = Counter(value for op in loop.body.ops for value in (*op.args, *free_values(op)))
         uses.update(loop.body.yields)
-        if not all(_only_adds(param, last, uses) for param, last in zip(loop.body.params[1:], loop.body.yields, strict=True)):
+        if not all(
+            _only_adds(param, last, uses) for param, last in zip(loop.body.params[1:], loop.body.yields, strict=True)
+        ):
             return False
         written = [op for op in ops if op.buffer in self.affine.written[loop]]
         ordered = {op.buffer for op in written if op.kind != "accumulate"}
         groups = accesses.grouped((op for op in written if op.buffer in ordered), self.affine, self.intervals)
         pairs = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
         trip = loop.body.params[:1]
-        return len(groups) <= _MOST_GROUPS and not any(dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs)
+        return len(groups) <= _MOST_GROUPS and not any(
+            dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs
+        )
 
 
 def _only_adds(param: Value, last: Value, uses: Counter[Value]) -> bool:

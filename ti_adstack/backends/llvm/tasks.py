@@ -37,7 +37,9 @@ class EntryEmitter(ControlEmitter):
         for phase in range(1 if op.attr.reach is None else 2):
             frame.write(f, (op, "phase"), constant("i64", phase))
             frame.write(f, (op, "next"), f.convert("sext", workers, "i64"))
-            f.lines.append(f"call void {run.name}({frame.read(f, POOL, 'i8*')}, {_TASK} @{task.name}, {f.params[0]}, {workers})")
+            f.lines.append(
+                f"call void {run.name}({frame.read(f, POOL, 'i8*')}, {_TASK} @{task.name}, {f.params[0]}, {workers})"
+            )
         return ()
 
 
@@ -65,17 +67,25 @@ class _Worker(ControlEmitter):
 
         def chunk(turn: Operand) -> list[Operand]:
             start = first_item(turn)
-            f.count(start, f.intrinsic("smin", f.binary("add", start, size), items), lambda item: self._item(op, item, counts))
+            f.count(
+                start,
+                f.intrinsic("smin", f.binary("add", start, size), items),
+                lambda item: self._item(op, item, counts),
+            )
             if deterministic:
                 return [f.binary("add", turn, workers)]
             return [f.value("i64", 0, f"atomicrmw add {self.frame.pointer(f, (op, 'next'), 'i64')}, i64 1 monotonic")]
 
-        f.loop([f.convert("sext", self.worker, "i64")], lambda turn: f.binary("icmp slt", first_item(turn), items), chunk)
+        f.loop(
+            [f.convert("sext", self.worker, "i64")], lambda turn: f.binary("icmp slt", first_item(turn), items), chunk
+        )
 
     def _item(self, op: Op, item: Operand, counts: Sequence[Operand]) -> None:
         f = self.f
         for axis, counter in reversed(list(enumerate(op.body.params))):
-            position, item = (f.binary("urem", item, counts[axis]), f.binary("udiv", item, counts[axis])) if axis else (item, item)
+            position, item = (
+                (f.binary("urem", item, counts[axis]), f.binary("udiv", item, counts[axis])) if axis else (item, item)
+            )
             self.values[counter] = f.convert("trunc", position, "i32")
         if lanes := self.vectorised.get(op):
             first = f.binary("mul", self[lanes.counter], lanes.width)

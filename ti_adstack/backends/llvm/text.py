@@ -109,7 +109,11 @@ class Function:
         return self.value(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
     def convert(self, instruction: str, a: Operand, element: str) -> Operand:
-        return a if a.element == element else self.value(element, a.lanes, f"{instruction} {a} to {vector_type(element, a.lanes)}")
+        return (
+            a
+            if a.element == element
+            else self.value(element, a.lanes, f"{instruction} {a} to {vector_type(element, a.lanes)}")
+        )
 
     def call(self, name: str, element: str, lanes: int, *args: Operand, flags: str = "") -> Operand:
         result = vector_type(element, lanes)
@@ -132,7 +136,9 @@ class Function:
         if not a.name.startswith("%"):
             return Operand(a.element, lanes, f"<{', '.join([str(a)] * lanes)}>")
         single = self.value(a.element, 1, f"insertelement <1 x {a.element}> undef, {a}, i32 0")
-        return self.value(a.element, lanes, f"shufflevector {single}, {single.type} undef, <{lanes} x i32> zeroinitializer")
+        return self.value(
+            a.element, lanes, f"shufflevector {single}, {single.type} undef, <{lanes} x i32> zeroinitializer"
+        )
 
     def shuffle(self, a: Operand, b: Operand, picks: Iterable[int]) -> Operand:
         order = sequence("i32", picks)
@@ -173,7 +179,9 @@ class Function:
 
     def load(self, pointer: Operand, lanes: int = 0) -> Operand:
         element = pointer.element[:-1]
-        return self.value(element, lanes, f"load {vector_type(element, lanes)}, {self.view(pointer, element, lanes)}, align 1")
+        return self.value(
+            element, lanes, f"load {vector_type(element, lanes)}, {self.view(pointer, element, lanes)}, align 1"
+        )
 
     def store(self, pointer: Operand, a: Operand) -> None:
         self.lines.append(f"store {a}, {self.view(pointer, a.element, a.lanes)}, align 1")
@@ -229,7 +237,9 @@ class Function:
         self.lines.append(f"br {test(*state)}, label %{inside}, label %{end}")
         self._begin(inside)
         steps = zip(state, inits, body(*state), strict=True)
-        self.lines[position] = "\n".join(f"{v.name} = {_phi([(init, before), (step, self.block)])}" for v, init, step in steps)
+        self.lines[position] = "\n".join(
+            f"{v.name} = {_phi([(init, before), (step, self.block)])}" for v, init, step in steps
+        )
         self.lines.append(f"br label %{head}")
         self._begin(end)
         return state

@@ -9,7 +9,9 @@ from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, s
 class Tile:
     """`side` trips of one access, laid out as one vector for each trip."""
 
-    def __init__(self, f: Function, base: Operand, size: Operand, rows: Operand, mask: Operand, side: int, adds: bool) -> None:
+    def __init__(
+        self, f: Function, base: Operand, size: Operand, rows: Operand, mask: Operand, side: int, adds: bool
+    ) -> None:
         """`rows` holds each lane's offset on trip 0. Nothing outside the buffer's `size` elements is touched."""
         self.f, self.side, self.lanes, self.adds = f, side, mask.lanes, adds
         self.element = base.element[:-1]
@@ -39,7 +41,9 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
 
     def block(first_lane: Operand) -> None:
         columns = [f.offset(f.offset(tile, first_lane), trip * lanes) for trip in range(side)]
-        starts = [f.binary("add", f.load(f.offset(f.offset(rows, first_lane), lane)), first_trip) for lane in range(side)]
+        starts = [
+            f.binary("add", f.load(f.offset(f.offset(rows, first_lane), lane)), first_trip) for lane in range(side)
+        ]
         if adds:
             for start, row in zip(starts, _transposed(f, [f.load(column, side) for column in columns]), strict=True):
                 # An element that got no term may belong to another thread, or lie outside the buffer.
@@ -49,7 +53,9 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
             vectors = [zeros] * side
         else:
             active = f.binary("lshr", mask, first_lane)
-            vectors = _transposed(f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)])
+            vectors = _transposed(
+                f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)]
+            )
         for column, vector in zip(columns, vectors, strict=True):
             f.store(column, vector)
 

@@ -81,7 +81,9 @@ def writes(intervals: Intervals, gap: int = 2**31) -> list[Access]:
 
 def _is_in_own_cell(op: Op, task: Op) -> bool:
     cells, container = task.kind == "parallel" and task.attr.cells, op.buffer.container
-    return bool(cells and cells.gate is container.gate and cells.shape == container.shape and op.indices == task.body.params)
+    return bool(
+        cells and cells.gate is container.gate and cells.shape == container.shape and op.indices == task.body.params
+    )
 
 
 def _is_selected_by_launch(terms: dict[Value, int], affine: Affine, intervals: Intervals) -> bool:

@@ -10,7 +10,9 @@ from ti_adstack.passes.analysis.intervals import Interval, Intervals
 SAME_ITERATION = (0, 0)
 
 
-def distance(a: Access, b: Access, index: Value | None, equal: Collection[Value], intervals: Intervals) -> Interval | None:
+def distance(
+    a: Access, b: Access, index: Value | None, equal: Collection[Value], intervals: Intervals
+) -> Interval | None:
     """Bounds on `index` at `b` minus `index` at `a`, where they meet with the counters in `equal` the same for both.
 
     None if they never meet. With no `index`, that is the only question.

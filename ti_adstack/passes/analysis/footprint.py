@@ -39,7 +39,9 @@ class Footprints:
     def __init__(self, activity: Activity, hazards: Hazards, intervals: Intervals) -> None:
         self.hazards, self.intervals = hazards, intervals
         self._writes = accesses.writes(intervals, _GAP)
-        self._reads = self._grouped(op for op in activity.around if op.buffer and op.buffer.is_users and op.kind != "store")
+        self._reads = self._grouped(
+            op for op in activity.around if op.buffer and op.buffer.is_users and op.kind != "store"
+        )
         self._needs: dict[frozenset[Op], list[Access]] = {}
         # The gradient of a sparse field lives in its cells.
         sparse = {op.buffer.structure: op for op in activity.ops if op.buffer and op.buffer.container}
@@ -48,7 +50,9 @@ class Footprints:
     def at(self, intervals: Intervals, resolution: Resolution) -> Footprint:
         recorded = resolution.recorded
         if recorded not in self._needs:
-            self._needs[recorded] = self._grouped(op for op in self.hazards.reads + self.hazards.contests if op not in recorded)
+            self._needs[recorded] = self._grouped(
+                op for op in self.hazards.reads + self.hazards.contests if op not in recorded
+            )
         needs = _parts(self._needs[recorded], intervals, writing=False)
         return Footprint(
             _parts(self._reads, intervals, writing=False),

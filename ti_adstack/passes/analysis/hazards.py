@@ -76,7 +76,9 @@ class Hazards:
 
     def _always_runs(self, op: Op, intervals: Intervals) -> bool:
         return all(
-            outer.kind != "if" and not outer.buffer and all(intervals[flow.extent_of(i)][0] > 0 for i in flow.indices_of(outer))
+            outer.kind != "if"
+            and not outer.buffer
+            and all(intervals[flow.extent_of(i)][0] > 0 for i in flow.indices_of(outer))
             for outer in self.around[op]
         ) and all(outer.args[1].op is None for outer in self.around[op] if outer.kind == "loop" and outer.attr.guarded)
 
@@ -124,7 +126,9 @@ class Hazards:
 
 
 def _reads_memory(op: Op) -> bool:
-    return bool(op.buffer) and (op.kind in ("load", "parallel") or (op.kind == "cell" and op.attr.action in CELL_QUERIES))
+    return bool(op.buffer) and (
+        op.kind in ("load", "parallel") or (op.kind == "cell" and op.attr.action in CELL_QUERIES)
+    )
 
 
 def _is_needed(op: Op, activity: Activity, needed: set[Value]) -> bool:

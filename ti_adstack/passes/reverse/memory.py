@@ -1,8 +1,8 @@
 """The adjoints of memory operations.
 
-    v = x[i]       ->   x.grad[i] += dv
-    x[i] += v      ->   dv += x.grad[i]
-    x[i] = v       ->   dv += x.grad[i]; x.grad[i] = 0
+v = x[i]       ->   x.grad[i] += dv
+x[i] += v      ->   dv += x.grad[i]
+x[i] = v       ->   dv += x.grad[i]; x.grad[i] = 0
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | 
         assert seed
         # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
         shares_cells = grad.container and grad.structure is op.buffer.structure
-        b.when(recipes.is_active(b, grad.container, index) if shares_cells else TRUE, lambda: b.accumulate(grad, index, seed))
+        b.when(
+            recipes.is_active(b, grad.container, index) if shares_cells else TRUE,
+            lambda: b.accumulate(grad, index, seed),
+        )
         return []
     return [(op.args[-1], _consume(b, grad, index) if op.kind == "store" else b.load(grad, index))]
 
@@ -41,7 +44,9 @@ def _clear_cell(b: Builder, op: Op, index: Sequence[Value]) -> None:
         spans = [b("floordiv", fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(grad.shape)]
         corner = [b("mul", index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
 
-        def clear(offsets: Sequence[Value], _: object, grad: Buffer = grad, corner: list[Value] = corner) -> list[Value]:
+        def clear(
+            offsets: Sequence[Value], _: object, grad: Buffer = grad, corner: list[Value] = corner
+        ) -> list[Value]:
             _consume(b, grad, [b("add", start, offset) for start, offset in zip(corner, offsets, strict=True)])
             return []
 

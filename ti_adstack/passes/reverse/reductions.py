@@ -41,7 +41,11 @@ def backward(sweep: "Sweep", loop: Op, seeds: Sequence[Value | None]) -> list[tu
         given = seeds[k]
         if given is None or k not in later:
             return given
-        return _times(b, given, trip, later[k]) if k in products else b("select", b("le", later[k].last_break, trip), given, 0)
+        return (
+            _times(b, given, trip, later[k])
+            if k in products
+            else b("select", b("le", later[k].last_break, trip), given, 0)
+        )
 
     def second_pass(trip: Value, *carried: Value) -> list[Value]:
         params, rest = [trip, *carried[: len(inits)]], iter(carried[len(inits) :])
@@ -115,4 +119,6 @@ def _normalised(b: Builder, operation: str, later: _Later, slope: Value) -> tupl
 
 def _times(b: Builder, seed: Value, trip: Value, later: _Later) -> Value:
     product = recipes.ldexp(b, b("mul", b.cast(seed, later.mantissa.type), later.mantissa), later.exponent)
-    return b("select", b("le", later.last_break, trip), b.cast(product, seed.type), b("scale", seed, later.before_break))
+    return b(
+        "select", b("le", later.last_break, trip), b.cast(product, seed.type), b("scale", seed, later.before_break)
+    )

@@ -39,7 +39,9 @@ class StackedLoop:
         self.sweep, self.b, self.loop = sweep, sweep.b, loop
         self.stack = sweep.stacks.get(loop)
         self.inits = sweep.primal.map(loop.args[1:])
-        self.active = [k for k, param in enumerate(loop.body.params[1:]) if {param, loop.results[k]} & sweep.activity.values]
+        self.active = [
+            k for k, param in enumerate(loop.body.params[1:]) if {param, loop.results[k]} & sweep.activity.values
+        ]
         self.totals = Totals(sweep, loop)
         self.count: Value = i32(0)
         self.buffers: list[Buffer] = []
@@ -53,7 +55,9 @@ class StackedLoop:
         is_fixed = isinstance(trips, Const) and not self.loop.attr.guarded
         allowed = trips if is_fixed else b("min", trips, self.stack.capacity)
         self.buffers = self._new_buffers()
-        results, self.count = copy_counting(primal, self.loop, allowed, lambda t, state: self._push(self.buffers, t, state))
+        results, self.count = copy_counting(
+            primal, self.loop, allowed, lambda t, state: self._push(self.buffers, t, state)
+        )
         stopped = b("not", results[0]) if self.loop.attr.guarded else b("le", trips, 0)
         b.check(b("or", b("le", trips, self.count), stopped), _OUTGROWN)
         return results
@@ -78,7 +82,9 @@ class StackedLoop:
 
         return self._loop(count, carried, trip, reverse=True)
 
-    def _blocks(self, level: int, start: Value, count: Value, state: Sequence[Value], carried: Sequence[Value]) -> list[Value]:
+    def _blocks(
+        self, level: int, start: Value, count: Value, state: Sequence[Value], carried: Sequence[Value]
+    ) -> list[Value]:
         b, buffers, size = self.b, self._new_buffers(), self._block_size(level)
         blocks = recipes.ceil_div(b, count, size) if level > 1 else count
 
@@ -96,7 +102,9 @@ class StackedLoop:
             return self._blocks(level - 1, b("add", start, done), trips, self._pop(buffers, block), carried)
 
         self._loop(blocks, state, save)
-        return self._reverse(start, count, buffers, carried) if level == 1 else self._loop(blocks, carried, restore, True)
+        return (
+            self._reverse(start, count, buffers, carried) if level == 1 else self._loop(blocks, carried, restore, True)
+        )
 
     def _block_size(self, level: int) -> Value:
         assert self.stack
@@ -114,7 +122,9 @@ class StackedLoop:
     def _running(self, state: Sequence[Value]) -> Sequence[Value]:
         return [TRUE, *state[1:]] if self.loop.attr.guarded else state
 
-    def _loop(self, trips: Value, inits: Sequence[Value], body: Callable[..., list[Value]], reverse: bool = False) -> list[Value]:
+    def _loop(
+        self, trips: Value, inits: Sequence[Value], body: Callable[..., list[Value]], reverse: bool = False
+    ) -> list[Value]:
         self.b.where = self.loop.where
         return self.b.loop(trips, inits, body, Loop(self.loop.attr.source, reverse=reverse), self.sweep.gradients)
 
@@ -122,7 +132,10 @@ class StackedLoop:
         """One for every carried value. Those that are never read go with the dead code."""
         assert self.stack
         shape = (self.stack.capacity,)
-        return [Buffer(f"{p.name or 'local'}.stack", p.type, shape, "stack", handle=self.loop) for p in self.loop.body.params[1:]]
+        return [
+            Buffer(f"{p.name or 'local'}.stack", p.type, shape, "stack", handle=self.loop)
+            for p in self.loop.body.params[1:]
+        ]
 
     def _push(self, buffers: Sequence[Buffer], position: Value, state: Sequence[Value]) -> None:
         for buffer, value in zip(buffers, state, strict=True):

@@ -1,8 +1,8 @@
 """The adjoint of straight-line code, branches and parallel loops.
 
-    y = f(x)             ->   dx += dy * f'(x)
-    if c: A else: B      ->   if c: replay A, sweep A   else: replay B, sweep B
-    parallel i: A        ->   parallel i: replay A, sweep A
+y = f(x)             ->   dx += dy * f'(x)
+if c: A else: B      ->   if c: replay A, sweep A   else: replay B, sweep B
+parallel i: A        ->   parallel i: replay A, sweep A
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,12 @@ def differentiate(
 
 class Sweep:
     def __init__(
-        self, activity: Activity, plans: Mapping[Op, LoopPlan], stacks: Mapping[Op, Stack], has_f64: bool, check_finite: bool
+        self,
+        activity: Activity,
+        plans: Mapping[Op, LoopPlan],
+        stacks: Mapping[Op, Stack],
+        has_f64: bool,
+        check_finite: bool,
     ) -> None:
         self.activity, self.plans, self.stacks = activity, plans, stacks
         self.has_f64, self.check_finite = has_f64, check_finite
