@@ -1,0 +1,101 @@
+"""What the kernels that save and restore memory share: where copies live, and how boxes reach a kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import taichi as ti
+from taichi.lang import impl
+
+from ti_adstack.host import kernels, state
+from ti_adstack.ir import types
+from ti_adstack.ir.types import Type
+
+Box = tuple[tuple[int, int], ...]
+
+# Taichi allows twelve axes, and an element of an ndarray two more.
+_MOST_AXES = 14
+
+# Annotations of kernel arguments.
+Static: Any = ti.template()
+Array: Any = ti.types.ndarray(needs_grad=False)
+Axes: Any = ti.types.vector(_MOST_AXES, ti.i32)
+Int: Any = ti.i32
+
+
+class Saved(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def restore(self) -> None:
+        """May be called any number of times."""
+
+
+class Storage:
+    """Zeroed memory on the current device."""
+
+    def __init__(self, type: Type, count: int, *row: int) -> None:
+        shape = (max(count, 1), *row)  # Taichi takes no empty array
+        self.count, self.nbytes = count, count * int(np.prod(row, initial=type.size))
+        self.array = np.zeros(shape, type.numpy) if is_on_host() else ti.ndarray(state.taichi_type(type), shape)
+
+
+def is_on_host() -> bool:
+    return state.device().is_cpu
+
+
+def holding_type(dtype: Any) -> Type:
+    """A type that holds every value of `dtype` exactly."""
+    type = state.ir_type(dtype)
+    if type is types.BOOL:
+        return types.BY_NAME["u8"]
+    is_quantised = dtype.element_type().to_string() not in types.BY_NAME
+    if is_quantised and state.device().has_f64:
+        return types.BY_NAME["f64" if type.is_float else "i64"]
+    return type
+
+
+def per_axis(numbers: Sequence[int]) -> list[int]:
+    """The value of an `Axes` argument."""
+    return [*numbers, *[0] * (_MOST_AXES - len(numbers))]
+
+
+def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `ti.kernel`, for a kernel that no Tape sees."""
+    kernel = functools.cache(lambda: kernels.new_kernel(function))
+    return lambda *args: kernels.run_unobserved(kernel(), *args)
+
+
+def in_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Plain Python that kernels call to build expressions. Taichi warns of a call to a function without this mark."""
+    function._is_taichi_function = False  # type: ignore[attr-defined]
+    return function
+
+
+@in_kernels
+def at(value: Any, *index: Any) -> Any:
+    """`value[index]`, which Taichi's values support only in source that it has compiled."""
+    return impl.subscript(None, value, *index)
+
+
+@in_kernels
+def unflatten(flat: Any, start: Any, extents: Any, rank: int) -> list[Any]:
+    """The index that is `flat` steps, in row-major order, into a box."""
+    index = []
+    for axis in reversed(range(rank)):
+        index.append(at(start, axis) + flat % at(extents, axis))
+        flat = flat // at(extents, axis)
+    return index[::-1]
+
+
+@in_kernels
+def pick(index: Any, first: int, end: int) -> Any:
+    """Some axes of an index, as a subscript."""
+    return ti.Vector([at(index, axis) for axis in range(first, end)]) if first < end else None
+
+
+@in_kernels
+def cast_like(value: Any, place: Any) -> Any:
+    """Taichi warns of an implicit conversion that might lose bits."""
+    return ti.cast(value, place.ptr.get_rvalue_type())
