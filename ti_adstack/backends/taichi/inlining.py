@@ -1,0 +1,52 @@
+"""Which values are written where they are used, instead of being given a variable."""
+
+from collections import Counter
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Op, Region, Value
+
+
+def count_uses(body: Region) -> Counter[Value]:
+    """How often the generated text mentions each value."""
+    uses: Counter[Value] = Counter()
+    for op in body.walk():
+        uses.update([*op.args, *_repeated(op), *(value for region in op.regions for value in region.yields)])
+    return uses
+
+
+def _repeated(op: Op) -> list[Value]:
+    if op.kind == "parallel":
+        return op.args
+    if op.kind == "loop" and op.attr.reverse:
+        return op.args[:1]
+    if (op.kind == "accumulate" and op.attr) or (op.kind == "atomic" and op.attr == "exchange"):
+        return op.indices
+    return []
+
+
+def inlinable(region: Region, uses: Counter[Value]) -> set[Value]:
+    """Nameless values of this region with one use, on the same line of source, that no load passes a write to reach."""
+    users: dict[Value, Op | None] = dict.fromkeys(region.yields)
+    writes_before: dict[Op | None, int] = {}
+    writes = 0
+    for op in region.ops:
+        users.update(dict.fromkeys(op.args, op))
+        writes_before[op] = writes
+        writes += op.writes or any(inner.writes for inner in op.nested())
+    writes_before[None] = writes
+
+    chosen: set[Value] = set()
+    reading: set[Value] = set()
+    for op in region.ops:
+        if op.kind != "load" and op.kind not in semantics.SCALAR:
+            continue
+        [value] = op.results
+        if uses[value] != 1 or value not in users:
+            continue
+        user, reads = users[value], op.kind == "load" or not reading.isdisjoint(op.args)
+        if user and (value.name or user.where != op.where):
+            continue
+        if not reads or writes_before[user] == writes_before[op]:
+            chosen.add(value)
+            reading.update([value] * reads)
+    return chosen

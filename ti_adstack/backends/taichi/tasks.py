@@ -1,0 +1,98 @@
+"""The whole kernel, and how the iterations of each parallel loop are shared out.
+
+Taichi's loop runs over workers, and each worker over its iterations: one block of them on the CPU, and every
+`workers`-th on a GPU. Where no iteration on a GPU cares which worker it has, Taichi's loop runs over the iterations.
+"""
+
+import functools
+import math
+
+from ti_adstack.backends.taichi.control import ControlWriter
+from ti_adstack.backends.taichi.expressions import Code, call, infix, literal
+from ti_adstack.backends.taichi.stacks import StackLayout
+from ti_adstack.host.generated import KernelSource
+from ti_adstack.ir.nodes import Const, Op, Program
+from ti_adstack.ir.types import I32
+
+_GPU_BLOCK = 128  # threads
+
+
+def needs_worker(loop: Op) -> bool:
+    return any(op.kind == "worker" or (op.buffer and op.buffer.space == "stack") for op in loop.nested())
+
+
+class KernelWriter(ControlWriter):
+    def __init__(self, program: Program, stacks: StackLayout, deterministic: bool) -> None:
+        super().__init__(program, stacks)
+        self.program, self.is_cpu, self.deterministic = program, stacks.device.is_cpu, deterministic
+        self.worker = literal(I32, 0)
+
+    def write(self) -> KernelSource:
+        name = self.signature.names.fresh(f"{self.program.name}_generated")
+        self.region(self.program.body)
+        return KernelSource(name, self.signature.parameters, self.out.lines or ["    pass"], self.signature.namespace)
+
+    def write_worker(self, op: Op) -> None:
+        self.values[op.results[0]] = self.worker
+
+    def write_parallel(self, op: Op) -> None:
+        if op.attr.cells:
+            self._over_cells(op)
+        elif self.is_cpu or self.deterministic or needs_worker(op):
+            self._over_workers(op)
+        else:
+            self.out.add(f"ti.loop_config(block_dim={_GPU_BLOCK})")
+            self._over_range(op, self._count(op))
+        self.worker, self.stack_bases = literal(I32, 0), {}
+
+    def _over_cells(self, op: Op) -> None:
+        indices = [self.fresh(param.name or "i") for param in op.body.params]
+        self.values.update(zip(op.body.params, indices, strict=True))
+        with self.out.block(f"for {', '.join(map(str, indices))} in {self.signature.node(op.attr.cells)}"):
+            if needs_worker(op):
+                self._enter_worker(op, self.declare("worker", call("ti.global_thread_idx")))
+            self.loop_body(op.body)
+
+    def _over_workers(self, op: Op) -> None:
+        worker, workers = self.fresh("worker"), self[op.attr.workers]
+        self.out.add(f"ti.loop_config(block_dim={1 if self.is_cpu else _GPU_BLOCK})")
+        with self.out.block(f"for {worker} in range({workers})"):
+            self._enter_worker(op, worker)
+            count = self._count(op)
+            count = count if count.text.isdigit() else self.declare("count", count)
+            if self.is_cpu:
+                self._over_range(op, *(call("share_start", count, k, workers) for k in (worker, f"{worker} + 1")))
+                return
+            turn = self.fresh("turn")
+            with self.out.block(f"for {turn} in range(({count} - 1 - {worker}) // {workers} + 1)"):
+                self._iteration(op, self.declare(_counter_name(op), Code(f"{turn} * {workers} + {worker}")))
+
+    def _enter_worker(self, op: Op, worker: Code) -> None:
+        self.worker = worker
+        for stack in self.stacks.stacks_of(op):
+            step = infix("mul", worker, self.signature.stride(stack, self.stacks)) if self.is_cpu else worker
+            self.stack_bases[stack] = self.declare(stack.name, infix("add", self.signature.offset(stack), step))
+
+    def _count(self, op: Op) -> Code:
+        known = math.prod(max(extent.value, 0) for extent in op.args if isinstance(extent, Const))
+        factors = [call("ti.max", self[extent], 0) for extent in op.args if not isinstance(extent, Const)]
+        factors += [literal(I32, known)] * (known != 1 or not factors)
+        return functools.reduce(functools.partial(infix, "mul"), factors)
+
+    def _over_range(self, op: Op, *bounds: Code) -> None:
+        counter = self.fresh(_counter_name(op))
+        with self.out.block(f"for {counter} in {call('range', *bounds)}"):
+            self._iteration(op, counter)
+
+    def _iteration(self, op: Op, flat: Code) -> None:
+        params = op.body.params
+        for axis in reversed(range(1, len(params))):
+            extent = self[op.args[axis]]
+            self.values[params[axis]] = self.declare(params[axis].name or "i", call("ti.raw_mod", flat, extent))
+            flat = self.declare("row" if axis > 1 else params[0].name or "i", call("ti.raw_div", flat, extent))
+        self.values.update(dict.fromkeys(params[:1], flat))
+        self.loop_body(op.body)
+
+
+def _counter_name(loop: Op) -> str:
+    return (loop.body.params[0].name or "i") if len(loop.args) == 1 else "iteration"

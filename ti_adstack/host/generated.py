@@ -1,0 +1,156 @@
+"""Kernels that are defined by source text, and what that text may call beyond Taichi's public names."""
+
+import contextlib
+import functools
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import taichi as ti
+from taichi import _funcs
+from taichi.lang import impl
+from taichi.lang.ast.ast_transformer_utils import ASTTransformerContext
+
+from ti_adstack.host import kernels, state
+from ti_adstack.ir.types import Type
+
+svd3 = _funcs._svd3d
+
+_serial_numbers = itertools.count()
+
+
+def macro(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `ti.func` for straight-line code, without the cost of parsing the function again at every call."""
+
+    @functools.wraps(function)
+    def expand(*operands: Any) -> Any:
+        return function(*map(variable, operands))
+
+    return _callable_in_kernels(expand)
+
+
+def _callable_in_kernels(function: Any) -> Callable[..., Any]:
+    function._is_taichi_function = False  # Taichi warns of any function that lacks the attribute
+    return function
+
+
+def variable(value: Any) -> Any:
+    """An expression is a lazy tree, which Taichi would otherwise evaluate at each use."""
+    return impl.expr_init(value)
+
+
+def type_of(value: Any) -> Type:
+    return state.ir_type(value.ptr.get_rvalue_type())
+
+
+@_callable_in_kernels
+def formatted(value: Any, specification: str) -> list[Any]:
+    """What an f-string hands to `print`."""
+    return ["__ti_fmt_value__", value, specification]
+
+
+class Parameter(NamedTuple):
+    """A scalar, or an array if it has a rank. The rank leaves out the axes of a vector or matrix element."""
+
+    name: str
+    type: Type
+    rank: int | None = None
+    element_shape: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        dtype = f"ti.{self.type}"
+        if self.element_shape:
+            kind = "vector" if len(self.element_shape) == 1 else "matrix"
+            dtype = f"ti.types.{kind}({', '.join(map(str, self.element_shape))}, {dtype})"
+        if self.rank is None:
+            return f"{self.name}: {dtype}"
+        return f"{self.name}: ti.types.ndarray({dtype}, ndim={self.rank}, needs_grad=False)"
+
+    @property
+    def example(self) -> Any:
+        return 0 if self.rank is None else np.zeros((1,) * self.rank + self.element_shape, self.type.numpy)
+
+
+class KernelSource(NamedTuple):
+    """Bare literals in the body are f32 and i32, whatever `ti.init` was told."""
+
+    name: str
+    parameters: Sequence[Parameter]
+    body: Sequence[str]
+    namespace: Mapping[str, Any]
+
+    @property
+    def heading(self) -> list[str]:
+        return ["@ti.kernel", f"def {self.name}(", *(f"    {parameter}," for parameter in self.parameters), "):"]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.heading, *self.body, ""])
+
+
+class GeneratedKernel:
+    """Compiled when it is made, once for every kind of array. It lasts as long as Taichi's current program."""
+
+    def __init__(self, source: KernelSource, settings: Mapping[str, Any]) -> None:
+        self._program = state.runtime().prog
+        kernel = kernels.new_kernel(self._define(source))
+        with state.configured(**settings), _plain_front_end():
+            self._kernel = kernel.compiled_kernels[kernel.ensure_compiled(*(p.example for p in source.parameters))]
+            self._code = self._program.compile_kernel(state.config(), self._program.get_device_caps(), self._kernel)
+        self._prints, self._is_cuda = kernel.has_print, state.config().arch == ti.cuda
+        slots = [((slot,), parameter) for slot, parameter in enumerate(source.parameters)]
+        self._slots = [(slot, p.rank, _scalar_setter(p.type)) for slot, p in slots]
+
+    def __call__(self, arguments: Sequence[Any]) -> None:
+        """Taichi's own launch refuses more than 64 arguments, and takes several times as long over each."""
+        context = self._kernel.make_launch_context()
+        staged: list[tuple[Any, Any]] = []
+        for (slot, rank, setter), argument in zip(self._slots, arguments, strict=True):
+            if rank is None:
+                getattr(context, setter)(slot, argument)
+            elif isinstance(argument, ti.Ndarray):
+                context.set_arg_ndarray(slot, argument.arr)
+            else:
+                address = self._address(argument, staged)
+                context.set_arg_external_array_with_shape(slot, address, argument.nbytes, argument.shape[:rank], 0)
+        self._program.launch_kernel(self._code, context)
+        if self._prints:
+            ti.sync()
+        for tensor, copy in staged:
+            tensor.detach().copy_(copy)
+
+    def _address(self, array: Any, staged: list[tuple[Any, Any]]) -> int:
+        if isinstance(array, np.ndarray):
+            return array.ctypes.data
+        if array.device.type != "cpu" and not (array.is_cuda and self._is_cuda):
+            staged.append((array, array.detach().cpu()))
+            return staged[-1][1].data_ptr()
+        return array.data_ptr()
+
+    def _define(self, source: KernelSource) -> Callable[..., None]:
+        """Taichi reads the body from `linecache`. Python gets none, since it cannot nest more than 20 loops."""
+        file, text = f"<ti_adstack kernel {next(_serial_numbers)}>", str(source)
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        weakref.finalize(self, linecache.cache.pop, file, None)
+        namespace = dict(source.namespace)
+        exec(compile("\n".join(["", *source.heading[1:], "    pass"]), file, "exec"), namespace)
+        return namespace[source.name]
+
+
+def _scalar_setter(type: Type) -> str:
+    return "set_arg_float" if type.is_float else "set_arg_int" if type.is_signed else "set_arg_uint"
+
+
+@contextlib.contextmanager
+def _plain_front_end() -> Iterator[None]:
+    """Fixes the types of literals. Skips the underlined quotation that Taichi would typeset for every syntax node."""
+    runtime = state.runtime()
+    before = runtime.default_fp, runtime.default_ip, ASTTransformerContext.get_pos_info
+    runtime.default_fp, runtime.default_ip = ti.f32, ti.i32
+    ASTTransformerContext.get_pos_info = lambda context, node: f"{context.file}, line {node.lineno + 1}\n"
+    try:
+        yield
+    finally:
+        runtime.default_fp, runtime.default_ip, ASTTransformerContext.get_pos_info = before
