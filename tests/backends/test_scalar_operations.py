@@ -57,7 +57,9 @@ def cases(type, partners):
 
 
 def is_defined(kind, type, result, operands):
-    """A float that an integer type cannot hold converts to whatever the device makes of it."""
+    """Elsewhere the operation has only to run without a trap."""
+    if kind in semantics.INTEGER_DIVISIONS and not type.is_float:
+        return operands[1] != 0
     if kind == "cast" and type.is_float and not result.is_float and result is not BOOL:
         return result.range[0] <= operands[0] <= result.range[1]
     return True

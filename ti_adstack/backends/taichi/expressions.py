@@ -8,7 +8,7 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Number, Op, const
 from ti_adstack.ir.types import BOOL, F16, F32, I32, Type
 
-Binding = enum.IntEnum("Binding", "NOT COMPARISON OR XOR AND SHIFT SUM PRODUCT SIGN ATOM")
+Binding = enum.IntEnum("Binding", "LOGICAL NOT COMPARISON OR XOR AND SHIFT SUM PRODUCT SIGN ATOM")
 
 
 class Code(NamedTuple):
@@ -106,14 +106,13 @@ def _float(kind: str, type: Type, args: Sequence[Code]) -> Code:
 
 
 def _boolean(kind: str, args: Sequence[Code]) -> Code:
-    if kind == "not":
+    """Vulkan has neither arithmetic nor bitwise operations on booleans."""
+    if kind in ("not", "clz"):
         return negation(args[0])
-    if kind in ("and", "or", "xor", "eq", "ne"):
-        return infix(kind, *args)
+    if kind in ("and", "or"):
+        return Code(f" {kind} ".join(arg.within(Binding.NOT) for arg in args), Binding.LOGICAL)
     if kind in ("shl", "shr", "popcnt"):
         return args[0]
-    if kind == "clz":
-        return negation(args[0])
     wide = _integer(kind, I32, [cast(arg, BOOL, I32) for arg in args], None)
     return wide if kind in semantics.COMPARISONS else cast(infix("and", wide, Code("1")), I32, BOOL)
 
@@ -136,8 +135,8 @@ def _integer(kind: str, type: Type, args: Sequence[Code], known_last: int | None
 def _division(kind: str, type: Type, args: Sequence[Code], is_safe: bool) -> Code:
     if not type.is_signed:
         kind = {"floordiv": "div", "mod": "rem"}.get(kind, kind)
-    # Taichi's remainder takes unsigned operands for signed ones.
-    if not is_safe or (kind == "rem" and not type.is_signed):
+    # Taichi's remainder takes unsigned operands for signed ones, and its floor division of i8 gives a boolean.
+    if not is_safe or type.bits == 8 or (kind == "rem" and not type.is_signed):
         return call(_SAFE_DIVISIONS[kind], *args)
     return (
         call("ti.raw_div" if kind == "div" else "ti.raw_mod", *args) if kind in ("div", "rem") else infix(kind, *args)

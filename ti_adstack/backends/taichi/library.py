@@ -20,14 +20,14 @@ def scale(adjoint: Any, slope: Any) -> Any:
 
 def _truncated(a: Any, b: Any) -> tuple[Any, Any]:
     """Dividing by 0 traps, and so does the least integer by -1. For both, the product is the quotient wanted."""
-    traps = variable((b == 0) | (b == -1) if type_of(b).is_signed else b == 0)
+    traps = variable(ti.select(b == -1, True, b == 0) if type_of(b).is_signed else b == 0)
     quotient = variable(ti.select(traps, a * b, ti.raw_div(a, ti.select(traps, _like(b, 1), b))))
     return quotient, variable(a - b * quotient)
 
 
 def _floored(a: Any, b: Any) -> tuple[Any, Any]:
     quotient, remainder = _truncated(a, b)
-    excess = variable(_like(b, (remainder != 0) & (b != 0) & ((remainder ^ b) < 0)))
+    excess = variable(_like(b, ti.select(remainder > 0, b < 0, ti.select(remainder < 0, b > 0, False))))
     return quotient - excess, remainder + excess * b
 
 

@@ -106,7 +106,9 @@ class StatementWriter:
         action, args, [answer] = op.attr.action, self.codes(op.args), op.results
         index, values = args[: op.attr.rank], args[op.attr.rank :]
         if len(values) > 1:
-            values = [call("ti.Struct", *(f"member{k}={value}" for k, value in enumerate(values)))]
+            # Taichi would reverse the order of keyword arguments.
+            members = ", ".join(f"'member{k}': {value}" for k, value in enumerate(values))
+            values = [call("ti.Struct", f"{{{members}}}")]
         code = call(f"ti.{action}", self.signature.node(op.attr.container), _listed(index), *values)
         if action in CELL_QUERIES or action == "append":
             self.define(answer, call("ti.i32", code) if action == "is_active" else code)
