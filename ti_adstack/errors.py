@@ -36,6 +36,10 @@ class AdstackError(Exception):
         self.reason, self.where, self.fix = reason, where, fix
 
 
+class NotFiniteError(AdstackError):
+    """Under `check_finite`, the backward pass made a NaN or an infinity."""
+
+
 class OptionError(AdstackError, ValueError):
     """An option or argument that makes no sense."""
 

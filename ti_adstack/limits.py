@@ -8,5 +8,11 @@ MAX_OPERATIONS = 200_000
 # Trip counters are 32-bit, as Taichi's loop indices are.
 MAX_TRIPS = 2**31 - 1
 
+# Offsets into stacks and records are 32-bit too.
+MAX_SCRATCH_ELEMENTS = 2**31 - 1
+
+# Outside a Tape, the draws and records of this many launches of one kernel wait for their `grad` calls.
+MAX_PENDING_LAUNCHES = 16_384
+
 # Each level of checkpoints replays the loop once more; eight levels of 15 cover MAX_TRIPS.
 MAX_CHECKPOINT_LEVELS = 8

@@ -138,6 +138,14 @@ def catalogue() -> Catalogue:
     return _catalogues[runtime]
 
 
+def forget_catalogues() -> None:
+    _catalogues.clear()
+
+
+def known_buffer(snode: Any) -> Buffer | None:
+    return catalogue().known(snode)
+
+
 def buffers_of(field: Any) -> list[Buffer]:
     """One for each component of a scalar, vector or matrix field."""
     members = field._get_field_members()
@@ -153,6 +161,15 @@ def buffer_of_snode(snode: Any) -> Buffer:
 def fields_below(snode: Any) -> list[Buffer]:
     """Gradients too."""
     return [buffer_of_snode(leaf) for leaf in _leaves(snode)]
+
+
+def fields_in(structure: Buffer) -> list[Buffer]:
+    return fields_below(structure.handle.ptr)
+
+
+def write_zero(field: Buffer, index: tuple[int, ...]) -> None:
+    """`index` is the user's, padded as Taichi's accessors take it."""
+    field.handle.snode.write_float(index, 0.0)
 
 
 def name_field(field: Any, name: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,16 @@ from taichi.lang.exception import TaichiAssertionError
 from taichi.lang.matrix import MatrixType
 from taichi.lang.struct import StructType
 from taichi.types import annotations, primitive_types
+from taichi.types.ndarray_type import NdarrayType
 
-from ti_adstack.errors import Location, OptionError
+from ti_adstack.errors import AdstackError, Location, OptionError
 from ti_adstack.host import state
 
-AssertionFailure = TaichiAssertionError
 Getter = Callable[[tuple], Any]
+
+
+class AssertionFailure(AdstackError, TaichiAssertionError):
+    """A failed `assert`, or an access out of bounds, under `debug=True`."""
 
 
 def new_kernel(function: Callable[..., Any], reverse: bool = False, like: Any = None) -> Any:
@@ -35,7 +40,7 @@ def run_unobserved(kernel: Any, *args: Any) -> Any:
     if kernel.runtime is not state.runtime():
         kernel.reset()
         kernel.mapper.mapping.clear()
-    return kernel.launch_kernel(kernel.compiled_kernels[kernel.ensure_compiled(*args)], *args)
+    return kernel.launch_kernel(compiled_for(kernel, args), *args)
 
 
 @contextlib.contextmanager
@@ -78,6 +83,31 @@ def primal_of(adjoint: Any) -> Any:
     if not hasattr(adjoint, "adstack_primal"):
         adjoint.adstack_primal = next(kernel for kernel in reversed(state.runtime().kernels) if kernel.grad is adjoint)
     return adjoint.adstack_primal
+
+
+def compiled_for(kernel: Any, args: tuple) -> Any:
+    """What Taichi's front end makes of a kernel, for the templates and array types among `args`."""
+    return kernel.compiled_kernels[kernel.ensure_compiled(*args)]
+
+
+def takes_mutable_values(kernel: Any) -> bool:
+    return any(isinstance(declared.annotation, (ArgPackType, MatrixType, StructType)) for declared in kernel.arguments)
+
+
+def may_take_arrays(kernel: Any) -> bool:
+    return any(isinstance(declared.annotation, (ArgPackType, NdarrayType)) for declared in kernel.arguments)
+
+
+def is_taichis_own(kernel: Any) -> bool:
+    return kernel.func.__module__.startswith("taichi.")
+
+
+def calling_line() -> Location | None:
+    """The innermost line on the Python stack that is neither Taichi's nor ours."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("taichi", "ti_adstack", "contextlib"):
+            return Location(frame.f_code.co_filename, line)
+    return None
 
 
 def location_of(kernel: Any) -> Location:

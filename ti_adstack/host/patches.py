@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+_ABSENT = object()
+
 
 class Patches:
     def __init__(self) -> None:
@@ -13,7 +15,7 @@ class Patches:
         return bool(self._originals)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        self._originals.append((owner, name, vars(owner)[name]))
+        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, replacement)
 
     def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -28,4 +30,5 @@ class Patches:
 
     def undo(self) -> None:
         while self._originals:
-            setattr(*self._originals.pop())
+            owner, name, original = self._originals.pop()
+            delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)

@@ -52,7 +52,7 @@ class StackedLoop:
             results, self.count = copy_counting(primal, self.loop, trips)
             return results
         # A constant count is its own capacity. Any other was measured, and is not taken on trust.
-        is_fixed = isinstance(trips, Const) and not self.loop.attr.guarded
+        is_fixed = isinstance(self.loop.args[0], Const) and not self.loop.attr.guarded
         allowed = trips if is_fixed else b("min", trips, self.stack.capacity)
         self.buffers = self._new_buffers()
         results, self.count = copy_counting(

@@ -1,0 +1,53 @@
+"""Switching ti_adstack on and off."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ti_adstack import options as known_options
+from ti_adstack.host import hooks, kernels
+from ti_adstack.runtime.dispatch import dispatcher
+
+
+def install(**options: Any) -> None:
+    """From here on, `kernel.grad()` and `ti.ad.Tape` use our adjoints, through any later `ti.init` or `ti.reset`.
+
+    The options are `strategy`, `backend`, `memory_budget`, `deterministic` and `check_finite`. A second call replaces
+    those of the first.
+    """
+    dispatcher.install(known_options.checked(options))
+
+
+def uninstall() -> None:
+    """Put Taichi back as it was. A Tape that is open still ends with our backward pass."""
+    dispatcher.detach()
+
+
+def differentiable(kernel: Any = None, /, **options: Any) -> Any:
+    """Use our adjoint for one kernel, with or without `install()`. It takes the same options, and these win."""
+    checked = known_options.checked(options)
+
+    def decorate(kernel: Any) -> Any:
+        primal, _ = kernels.unwrap(kernel)
+        primal.adstack_options = checked
+        hooks.call_first(primal, dispatcher.attach)
+        dispatcher.attach()
+        dispatcher.forget_options(primal)
+        return kernel
+
+    return decorate if kernel is None else decorate(kernel)
+
+
+def custom_derivative(function: Any) -> Callable[[Any], Any]:
+    """Decorate a `ti.func` to make it the derivative of `function`, which is a `ti.func` too.
+
+    The derivative takes the arguments of `function`, then its result, then the gradient of that result. It returns a
+    gradient for each floating-point argument.
+    """
+    target = kernels.unwrap_function(function)
+
+    def decorate(derivative: Any) -> Any:
+        kernels.unwrap_function(derivative)
+        target.adstack_derivative = derivative
+        return derivative
+
+    return decorate

@@ -1,0 +1,74 @@
+"""The arrays that kernels take as arguments: Taichi's ndarrays, numpy arrays and torch tensors."""
+
+import ctypes
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import taichi as ti
+
+from ti_adstack.errors import OptionError
+from ti_adstack.host import state
+from ti_adstack.ir.types import Type
+
+
+class Array(NamedTuple):
+    owner: Any
+    key: Hashable  # the same for every object that shows these elements in this shape
+    shape: tuple[int, ...]  # with the axes of the elements
+    start: int  # the address on whichever device holds it
+    is_direct: bool  # row-major in the host's memory
+
+    @property
+    def is_external(self) -> bool:
+        """Python can write to it without Taichi's knowing."""
+        return not isinstance(self.owner, ti.Ndarray)
+
+    def span(self, type: Type) -> tuple[int, int]:
+        return self.start, self.start + math.prod(self.shape) * type.size
+
+
+def describe(owner: Any, is_cpu: bool) -> Array:
+    if isinstance(owner, ti.Ndarray):
+        if owner.arr is None:
+            raise OptionError("This ndarray was made before the last ti.init() or ti.reset().")
+        start = state.runtime().prog.get_ndarray_data_ptr_as_int(owner.arr)
+        return Array(owner, id(owner.arr), tuple(owner.arr.total_shape()), start, is_cpu)
+    if isinstance(owner, np.ndarray):
+        start, is_direct, is_packed = owner.ctypes.data, owner.flags.c_contiguous, owner.flags.forc
+    elif hasattr(owner, "data_ptr"):
+        start, is_direct, is_packed = owner.data_ptr(), owner.device.type == "cpu", owner.is_contiguous()
+    else:
+        raise OptionError(f"A {type(owner).__name__} is not a Taichi ndarray, a numpy array or a torch tensor.")
+    if not is_packed:
+        raise OptionError("Kernels take contiguous arrays only.", fix="Call np.ascontiguousarray() or .contiguous().")
+    return Array(owner, (start, tuple(owner.shape), owner.dtype, is_direct), tuple(owner.shape), start, is_direct)
+
+
+def gradient_of(owner: Any) -> Any:
+    """None if it has none. A tensor's is made on first use, as Taichi does."""
+    if getattr(owner, "requires_grad", False) and owner.grad is None:
+        owner.grad = owner.detach().new_zeros(owner.shape)
+    return getattr(owner, "grad", None)
+
+
+def view(array: Array, type: Type) -> np.ndarray | None:
+    """The same memory, if numpy can reach it. The view does not keep its owner alive."""
+    if isinstance(array.owner, np.ndarray):
+        return array.owner
+    if not array.is_direct:
+        return None
+    return memory_at(array.start, math.prod(array.shape), type).reshape(array.shape)
+
+
+def memory_at(address: int, count: int, type: Type) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * (count * type.size)).from_address(address), type.numpy, count)
+
+
+def write_zero(ndarray: Any, index: tuple[int, ...]) -> None:
+    ndarray.arr.write_float(index, 0.0)
+
+
+def new_ndarray(type: Type, count: int) -> Any:
+    return ti.ndarray(state.taichi_type(type), count)

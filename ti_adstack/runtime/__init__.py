@@ -1,0 +1,1 @@
+"""Connects launches to the compiler: binds arguments, sizes memory and runs what the back ends made."""

@@ -1,0 +1,109 @@
+"""Launches outside a Tape, and the `kernel.grad()` calls that follow them."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+from ti_adstack import limits
+from ti_adstack.errors import AdstackError
+from ti_adstack.host import kernels
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.runtime import checks
+from ti_adstack.runtime.backward import Backward, Usage
+from ti_adstack.runtime.instance import Instance
+from ti_adstack.runtime.launch import Launch
+from ti_adstack.runtime.recording import Recorded
+
+_USE_A_TAPE = "Launch the kernel inside `with ti.ad.Tape(loss):`, which pairs each launch with its gradient."
+
+
+class Events(deque[tuple[Any, Any]]):
+    """The latest launches, each with the ids of its arguments, and the latest writes from Python, by key."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=256)
+
+    def still_overwritten(self, launch: Launch, buffer: Buffer) -> bool | None:
+        """Whether nothing has written to `buffer` since the kernel last ran. Users do put values back by hand."""
+        array = launch.arrays.get(buffer)
+        for source, ids in reversed(self):
+            if source is launch.instance:
+                return True
+            if source == (array.key if array else buffer):
+                return False
+            if isinstance(source, Instance) and (id(array.owner) in (ids or ()) if array else source.may_write(buffer)):
+                return None if array else False
+        return None if launch.instance.has_run else False
+
+
+@dataclasses.dataclass
+class _Pending:
+    seeds: dict[Any, int]
+    records: Recorded
+    launches: int  # with these arguments, since the last `grad`
+    gradients: int = 0
+
+
+def keep_for_adjoint(launch: Launch) -> None:
+    """Keep what a forward pass of our own drew and recorded."""
+    instance, model = launch.instance, launch.case.model
+    if not model.leaves_records or launch.derivative is not model.derivative():
+        return
+    pending, key = instance.pending, _arguments(launch)
+    earlier = pending.pop(key, None)
+    launches = earlier.launches + 1 if earlier and not earlier.gradients else 1
+    pending[key] = _Pending({seed: launch.bindings.get(seed, 0) for seed in SEEDS}, launch.records, launches)
+    room = min(instance.options.budget // max(launch.records.nbytes, 1), limits.MAX_PENDING_LAUNCHES)
+    while len(pending) > max(room, 1):
+        pending.popitem(last=False)
+
+
+def prepare_adjoint(instance: Instance, args: tuple, events: Events) -> Backward:
+    launch = Launch(instance, args)
+    if launch.case.resolution.overlaps and not launch.case.model.is_native:
+        checks.check_overwrites(launch, lambda buffer: events.still_overwritten(launch, buffer))
+    if launch.case.model.leaves_records:
+        _take_records(launch)
+    backward = Backward(launch, instance.options.budget)
+    backward.count_trips()
+    backward.require_fit()
+    backward.compile()
+    return backward
+
+
+def analyse(instance: Instance, args: tuple) -> Usage:
+    """What a launch under a Tape would use, with no field changed."""
+    launch = Launch(instance, args, taped=True)
+    backward = Backward(launch, instance.options.budget)
+    if not launch.derivative.records.buffers:
+        launch.bindings.update(dict.fromkeys(SEEDS, 0))
+        launch.bind_gradients()
+        backward.count_trips()
+    return backward.usage
+
+
+def _take_records(launch: Launch) -> None:
+    instance, pending = launch.instance, launch.instance.pending.get(_arguments(launch))
+    if pending is None:
+        raise AdstackError(
+            f"the gradient of `{instance.name}` needs the random draws or atomic results of a forward launch "
+            "with the same arguments, and there is none on record.",
+            kernels.calling_line(),
+            f"Launch the kernel first, with ti_adstack switched on. {_USE_A_TAPE}",
+        )
+    pending.gradients += 1
+    if pending.gradients > 1 and pending.launches > 1:
+        reason = (
+            f"`{instance.name}` ran several times with these arguments; each `grad` call differentiates the last run."
+        )
+        instance.warn(reason, kernels.calling_line(), _USE_A_TAPE)
+    launch.bindings.update(pending.seeds)
+    launch.records = pending.records
+
+
+def _arguments(launch: Launch) -> Hashable:
+    assert launch.instance.trace
+    numbers = [repr(launch.bindings[param]) for param in launch.instance.trace.scalars]
+    return (*numbers, *(array.key for array in launch.arrays.values()))

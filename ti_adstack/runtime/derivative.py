@@ -1,0 +1,67 @@
+"""The programs that serve one kernel, given which of its values the forward pass records."""
+
+import functools
+
+from ti_adstack.ir.nodes import Op, Program
+from ti_adstack.passes.analysis.activity import Activity
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.counting import Tally, counting_program
+from ti_adstack.passes.plan import LoopPlan, plan_loops
+from ti_adstack.passes.records import Records
+from ti_adstack.passes.reverse.stacks import Stack, new_capacity
+from ti_adstack.passes.reverse.sweep import differentiate
+from ti_adstack.runtime import notices
+from ti_adstack.runtime.runnable import Context, Runnable
+
+
+class Derivative:
+    def __init__(
+        self, activity: Activity, program: Program, intervals: Intervals, sites: frozenset[Op], context: Context
+    ) -> None:
+        self.context, self.records = context, Records(program, sites, intervals)
+        self.program = self.records.model()
+        self.activity = Activity(self.program) if sites else activity
+        self.intervals = Intervals(Affine(self.program)) if sites else intervals
+        self.recorded_trips: dict = {}  # by counter: how much room the last launch needed in its records
+        self._adjoints: dict[tuple[int, ...], Runnable] = {}
+
+    @functools.cached_property
+    def forward(self) -> Runnable:
+        return Runnable(self.records.forward(), self.context)
+
+    @functools.cached_property
+    def plans(self) -> dict[Op, LoopPlan]:
+        return plan_loops(self.activity, self.intervals, self.context.options.strategy)
+
+    @functools.cached_property
+    def capacities(self) -> dict:
+        """A parameter for each loop that has a stack."""
+        return {loop: new_capacity() for loop, plan in self.plans.items() if plan.history}
+
+    @functools.cached_property
+    def tally(self) -> Tally:
+        """Of the loops with a stack whose trip counts depend on data."""
+        counters = (loop.body.params[0] for loop in self.capacities)
+        return Tally([counter for counter in counters if not self.intervals.is_counted(counter)])
+
+    @functools.cached_property
+    def counting(self) -> Runnable:
+        return Runnable(counting_program(self.program, self.tally), self.context)
+
+    def adjoint(self, levels: tuple[int, ...]) -> Runnable:
+        """`levels` has the number of levels of each stack."""
+        if levels not in self._adjoints:
+            context, pairs = self.context, zip(self.capacities.items(), levels, strict=True)
+            stacks = {loop: Stack(capacity, count) for (loop, capacity), count in pairs}
+            with notices.compiling(self.program.name, self.program.where):
+                program = differentiate(
+                    self.program,
+                    self.activity,
+                    self.plans,
+                    stacks,
+                    context.device.has_f64,
+                    context.options.check_finite,
+                )
+                self._adjoints[levels] = Runnable(program, context)
+        return self._adjoints[levels]

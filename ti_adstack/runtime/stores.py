@@ -1,0 +1,133 @@
+"""The user's memory, whatever holds it, as something whose parts can be saved and put back."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ti_adstack.host import arrays, copies, fields
+from ti_adstack.ir.nodes import Buffer, Const
+from ti_adstack.passes.analysis import boxes
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.footprint import WHOLE_STRUCTURE
+
+
+class Saved(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def restore(self) -> None: ...
+
+
+class Store:
+    """A scalar field, an array, or the set of active cells of a sparse tree."""
+
+    def __init__(self, buffer: Buffer, array: arrays.Array | None, is_cpu: bool) -> None:
+        self.buffer, self.array = buffer, array
+        self.is_structure = buffer.space == "structure"
+        shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
+        self.whole: Box = WHOLE_STRUCTURE if self.is_structure else tuple((0, extent) for extent in shape)
+        self._is_cpu = is_cpu
+        self._view: np.ndarray | bool | None = False  # False until it is looked for
+        self._sparse_bytes = 0
+
+    @property
+    def view(self) -> np.ndarray | None:
+        if isinstance(self._view, bool):
+            self._view = arrays.view(self.array, self.buffer.type) if self.array else self._field_view()
+        return self._view
+
+    @property
+    def is_destroyed(self) -> bool:
+        return self.buffer.space == "field" and self.buffer.handle.tree.destroyed
+
+    def cost(self, box: Box) -> int:
+        """The bytes that `save` takes. For a sparse tree, the most that it has taken so far."""
+        is_sparse = self.is_structure or self.buffer.container
+        return self._sparse_bytes if is_sparse else boxes.volume(box) * self.buffer.type.size
+
+    def save(self, box: Box) -> Saved:
+        if self.view is not None or (self.array and self.array.is_external):
+            return Values(self, box, self.read(box))
+        if self.array:
+            return copies.save_ndarray(self.array.owner, box)
+        saved = copies.save_structure(self.buffer) if self.is_structure else copies.save_field(self.buffer, box)
+        self._sparse_bytes = max(self._sparse_bytes, saved.nbytes)
+        return saved
+
+    def read(self, box: Box) -> np.ndarray:
+        """A copy. This and `write` serve what numpy can view, and tensors on any device."""
+        return self.view[slices(box)].copy() if self.view is not None else self._tensor[slices(box)].cpu().numpy()
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        if self.view is not None:
+            self.view[slices(box)] = values
+        else:
+            self._tensor[slices(box)] = self._tensor.new_tensor(values)
+
+    @property
+    def _tensor(self) -> Any:
+        assert self.array
+        return self.array.owner.detach()
+
+    def _field_view(self) -> np.ndarray | None:
+        layout, type = self.buffer.layout, self.buffer.type
+        if not self._is_cpu or layout is None or any(digit.divisor > 1 or digit.modulus for digit in layout):
+            return None
+        shape, strides = [end for _, end in self.whole], {digit.axis: digit.stride for digit in layout}
+        count = 1 + sum((shape[axis] - 1) * stride for axis, stride in strides.items())
+        memory = arrays.memory_at(self.buffer.handle.address, count, type)
+        return np.lib.stride_tricks.as_strided(
+            memory, shape, [strides.get(k, 0) * type.size for k in range(len(shape))]
+        )
+
+
+class Values(NamedTuple):
+    store: Store
+    box: Box
+    values: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def restore(self) -> None:
+        self.store.write(self.box, self.values)
+
+
+class Stores:
+    """By the buffer of a field, or by the key of an array."""
+
+    def __init__(self, is_cpu: bool) -> None:
+        self.is_cpu = is_cpu
+        self._fields: dict[Hashable, Store] = {}
+        self._arrays: dict[Hashable, Store] = {}
+
+    def extended(self) -> "Stores":
+        """It shares these fields. The arrays that it meets are its own, so that they live no longer than it does."""
+        stores = Stores(self.is_cpu)
+        stores._fields = self._fields
+        return stores
+
+    def get(self, key: Hashable) -> Store | None:
+        return self._fields.get(key) or self._arrays.get(key)
+
+    def of(self, buffer: Buffer, array: arrays.Array | None = None) -> Store:
+        known, key = (self._arrays, array.key) if array else (self._fields, buffer)
+        if key not in known:
+            known[key] = Store(buffer, array, self.is_cpu)
+        return known[key]
+
+    def below(self, structure: Store) -> list[Store]:
+        """The fields and gradients in the cells of a sparse tree."""
+        return [self.of(field) for field in fields.fields_in(structure.buffer)]
+
+
+def slices(box: Box) -> tuple:
+    return (*[slice(start, end) for start, end in box], ...)
+
+
+def restore_all(pieces: list[tuple[Store, Saved]]) -> None:
+    """In order, but cells come back before the values in them."""
+    for _, saved in sorted(pieces, key=lambda piece: not piece[0].is_structure):
+        saved.restore()
