@@ -1,0 +1,50 @@
+"""Fixtures for every test folder. `TI_ADSTACK_TEST_ARCH=cuda` (or `vulkan`) runs their kernels on a GPU."""
+
+import os
+
+os.environ["TI_SKIP_VERSION_CHECK"] = "ON"  # read when Taichi is imported
+
+import pytest
+import taichi as ti
+
+import ti_adstack
+
+ARCH = os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu")
+BACKENDS = ["llvm", "taichi"] if ARCH == "cpu" else ["taichi"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TI_ADSTACK_CACHE", str(tmp_path_factory.mktemp("compile_cache")))
+        yield
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def start():
+    """start(**options) gives a fresh Taichi with ti_adstack installed. `config` holds keywords for `ti.init`."""
+
+    def start(config=None, **options):
+        ti.init(arch=getattr(ti, ARCH), enable_fallback=False, offline_cache=False, **(config or {}))
+        ti_adstack.install(**options)
+
+    yield start
+    ti_adstack.uninstall()
+    ti.reset()
+
+
+@pytest.fixture
+def installed(start):
+    """A fresh Taichi, and `install()` with its defaults."""
+    start()
+
+
+@pytest.fixture
+def each_backend(start, backend):
+    """The same, once for each back end."""
+    start(backend=backend)
