@@ -85,11 +85,15 @@ def scalar(op: Op, args: Sequence[Code]) -> Code:
         return call("ti.bit_cast", args[0], f"ti.{result}")
     if kind in semantics.COMPARISONS and type is not BOOL:
         return _compare(kind, type, *args)
-    if kind == "select" or type.is_float:
+    if kind == "select":
+        return call("ti.select", *args)
+    return arithmetic(kind, type, args, last.value if isinstance(last, Const) else None)
+
+
+def arithmetic(kind: str, type: Type, args: Sequence[Code], known_last: Number | None = None) -> Code:
+    if type.is_float:
         return _float(kind, type, args)
-    if type is BOOL:
-        return _boolean(kind, args)
-    return _integer(kind, type, args, last.value if isinstance(last, Const) else None)
+    return _boolean(kind, args) if type is BOOL else _integer(kind, type, args, known_last)
 
 
 def _compare(kind: str, type: Type, left: Code, right: Code) -> Code:
@@ -117,7 +121,7 @@ def _boolean(kind: str, args: Sequence[Code]) -> Code:
     return wide if kind in semantics.COMPARISONS else cast(infix("and", wide, Code("1")), I32, BOOL)
 
 
-def _integer(kind: str, type: Type, args: Sequence[Code], known_last: int | None) -> Code:
+def _integer(kind: str, type: Type, args: Sequence[Code], known_last: Number | None) -> Code:
     if kind in semantics.INTEGER_DIVISIONS:
         return _division(kind, type, args, is_safe=known_last is not None and known_last > 0)
     if kind in ("shl", "shr"):
@@ -127,6 +131,8 @@ def _integer(kind: str, type: Type, args: Sequence[Code], known_last: int | None
         return Code(f"~{args[0].within(Binding.SIGN)}", Binding.SIGN)
     if kind == "abs" and not type.is_signed:
         return args[0]
+    if kind == "neg" and not type.is_signed:  # which Taichi lacks on Vulkan
+        return infix("sub", literal(type, 0), args[0])
     if kind in ("abs", "min", "max") and type.bits < 32:  # which Taichi lacks for narrow types
         return cast(_plain(kind, [cast(arg, type, I32) for arg in args]), I32, type)
     return _plain(kind, args)

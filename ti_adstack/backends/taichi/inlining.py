@@ -19,7 +19,7 @@ def _repeated(op: Op) -> list[Value]:
         return op.args
     if op.kind == "loop" and op.attr.reverse:
         return op.args[:1]
-    if (op.kind == "accumulate" and op.attr) or (op.kind == "atomic" and op.attr == "exchange"):
+    if (op.kind == "accumulate" and op.attr) or op.kind == "atomic":
         return op.indices
     return []
 

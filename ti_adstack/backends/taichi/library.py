@@ -84,10 +84,15 @@ def popcnt(x: Any) -> Any:
     return _like(x, sum(map(ti.math.popcnt, _words(x))))
 
 
+def _leading_zeros(word: Any) -> Any:
+    """On Vulkan, Taichi counts the leading ones of a negative number."""
+    return ti.select(word < 0, 0, ti.math.clz(word))
+
+
 @macro
 def clz(x: Any) -> Any:
     high, *low = _words(x)
-    count = ti.select(high == 0, 32 + ti.math.clz(low[0]), ti.math.clz(high)) if low else ti.math.clz(high)
+    count = ti.select(high == 0, 32 + _leading_zeros(low[0]), _leading_zeros(high)) if low else _leading_zeros(high)
     return _like(x, count - max(32 - type_of(x).bits, 0))
 
 

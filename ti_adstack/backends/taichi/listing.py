@@ -43,8 +43,8 @@ class Listing:
         self.lines.append(self._indent + statement)
 
     @contextlib.contextmanager
-    def block(self, heading: str) -> Iterator[None]:
-        self.add(f"{heading}:")
+    def block(self, heading: str, remark: str = "") -> Iterator[None]:
+        self.add(f"{heading}:  # {remark}" if remark else f"{heading}:")
         outer, length = self._indent, len(self.lines)
         self._indent += "    "
         yield

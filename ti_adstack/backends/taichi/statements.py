@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from ti_adstack.backends.interface import pool_of
-from ti_adstack.backends.taichi import expressions, inlining
+from ti_adstack.backends.taichi import blocks, expressions, inlining
 from ti_adstack.backends.taichi.expressions import Code, call, cast, infix, literal, negation
 from ti_adstack.backends.taichi.listing import Listing, string_literals
 from ti_adstack.backends.taichi.signature import Signature, element_shape
@@ -24,7 +24,9 @@ class StatementWriter:
         self.out, self.signature, self.stacks = Listing(), Signature(), stacks
         self.values: dict[Value, Code] = {}
         self.stack_bases: dict[Buffer, Code] = {}  # where this worker's first entry is
-        self.uses = inlining.count_uses(program.body)
+        self.in_parallel = False
+        self._uses = inlining.count_uses(program.body)
+        self._declared: dict[Value, Code] = {}  # ahead of the block that computes them
         self._inlined: set[Value] = set()
 
     def __getitem__(self, value: Value) -> Code:
@@ -44,23 +46,40 @@ class StatementWriter:
         return name
 
     def define(self, value: Value, code: Code) -> None:
-        is_inlined = value in self._inlined and len(code.text) <= _LONGEST_INLINED
-        self.values[value] = code if is_inlined else self.declare(value.name or "v", code)
+        if value in self._declared:
+            self.values[value] = self._declared.pop(value)
+            self.out.add(f"{self[value]} = {code}")
+        elif value in self._inlined and len(code.text) <= _LONGEST_INLINED:
+            self.values[value] = code
+        else:
+            self.values[value] = self.declare(value.name or "v", code)
 
     def region(self, region: Region) -> list[Code]:
-        self._inlined |= inlining.inlinable(region, self.uses)
-        for op in region.ops:
+        self._inlined |= inlining.inlinable(region, self._uses)
+        for ops, outputs in blocks.split(region):
+            if outputs is None:
+                self._write(ops)
+                continue
+            self._declared.update({value: self.declare(value.name or "v", literal(value.type, 0)) for value in outputs})
+            with self.out.block("if True", "short blocks compile faster"):
+                self._write(ops)
+                for value in outputs:
+                    if value in self._declared:
+                        self.define(value, self[value])
+        return self.codes(region.yields)
+
+    def _write(self, ops: Sequence[Op]) -> None:
+        for op in ops:
             self.out.where = op.where
             if op.kind in semantics.SCALAR:
                 self.define(op.results[0], expressions.scalar(op, self.codes(op.args)))
             else:
                 getattr(self, f"write_{op.kind}")(op)
-        return self.codes(region.yields)
 
     # Memory
 
-    def element(self, op: Op) -> Code:
-        buffer, signature, index = op.buffer, self.signature, self.codes(op.indices)
+    def element(self, op: Op, index: Sequence[Code] = ()) -> Code:
+        buffer, signature, index = op.buffer, self.signature, index or self.codes(op.indices)
         if buffer.space == "field":
             shifted = map(_shifted, index, buffer.handle.offsets)
             return Code(f"{signature.field(buffer)}{_subscript(list(shifted))}")
@@ -93,14 +112,28 @@ class StatementWriter:
         self.out.add(f"{element} = {infix('add', element, term)}" if op.attr else f"ti.atomic_add({element}, {term})")
 
     def write_atomic(self, op: Op) -> None:
-        element, operand, [old], type = self.element(op), self.operand(op), op.results, op.buffer.type
-        is_exchange = op.attr == "exchange"
-        assert not is_exchange or op.args[-1] is const(type, 0), "Taichi can exchange only with zero, by multiplying"
-        atomic = call(f"ti.atomic_{'mul' if is_exchange else op.attr}", element, operand)
-        self.define(old, cast(atomic, _stored_type(op.buffer), type))
-        if is_exchange and type.is_float:
-            with self.out.block(f"if {negation(infix('lt', call('ti.abs', self[old]), literal(type, math.inf)))}"):
-                self.out.add(f"{element} = {operand}")
+        [old], stored = op.results, _stored_type(op.buffer)
+        if not self.in_parallel:
+            element, operand = self.element(op), self.operand(op)
+            self.define(old, cast(element, stored, old.type))
+            new = operand if op.attr == "exchange" else expressions.arithmetic(op.attr, stored, [element, operand])
+            self.out.add(f"{element} = {new}")
+        elif op.attr in ("mul", "exchange"):
+            self._multiply(op)
+        else:
+            self.define(old, cast(call(f"ti.atomic_{op.attr}", self.element(op), self.operand(op)), stored, old.type))
+
+    def _multiply(self, op: Op) -> None:
+        """Taichi fails on an atomic multiplication that it can prove needless, so `abs` hides the index from it."""
+        index = [self[i] if isinstance(i, Const) else call("ti.abs", self[i]) for i in op.indices]
+        element, operand, [old], type = self.element(op, index), self.operand(op), op.results, op.buffer.type
+        self.define(old, cast(call("ti.atomic_mul", element, operand), _stored_type(op.buffer), type))
+        if op.attr == "exchange":
+            assert op.args[-1] is const(type, 0), "multiplying can exchange only with zero"
+            if type.is_float:
+                is_finite = infix("lt", call("ti.abs", self[old]), literal(type, math.inf))
+                with self.out.block(f"if {negation(is_finite)}"):
+                    self.out.add(f"{element} = {operand}")
 
     def write_cell(self, op: Op) -> None:
         action, args, [answer] = op.attr.action, self.codes(op.args), op.results

@@ -36,6 +36,7 @@ class KernelWriter(ControlWriter):
         self.values[op.results[0]] = self.worker
 
     def write_parallel(self, op: Op) -> None:
+        self.in_parallel = True
         if op.attr.cells:
             self._over_cells(op)
         elif self.is_cpu or self.deterministic or needs_worker(op):
@@ -43,7 +44,7 @@ class KernelWriter(ControlWriter):
         else:
             self.out.add(f"ti.loop_config(block_dim={_GPU_BLOCK})")
             self._over_range(op, self._count(op))
-        self.worker, self.stack_bases = literal(I32, 0), {}
+        self.in_parallel, self.worker, self.stack_bases = False, literal(I32, 0), {}
 
     def _over_cells(self, op: Op) -> None:
         indices = [self.fresh(param.name or "i") for param in op.body.params]
