@@ -8,7 +8,7 @@ ATOMICS = {
     "add": ("{target} += {value}", "{target} -= {value}"),
     "min": ("ti.atomic_min({target}, {value})",),
     "max": ("ti.atomic_max({target}, {value})",),
-    "mul": ("{target} *= 1.0 + 0.25 * ti.sin({value})",),
+    "mul": ("ti.atomic_mul({target}, 1.0 + 0.25 * ti.sin({value}))",),
 }
 STORES = (
     "{target} = {value}",

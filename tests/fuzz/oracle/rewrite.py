@@ -28,6 +28,8 @@ class _AsPython(ast.NodeTransformer):
         if not name.startswith("ti.atomic_"):
             return node
         target, value = map(ast.unparse, node.value.args)
+        if name == "ti.atomic_mul":
+            return self.visit_Assign(_statement(f"{target} = {target} * ({value})"))
         return self.visit_Assign(_statement(f"{target} = {name.replace('atomic_', '')}({target}, {value})"))
 
     def visit_AugAssign(self, node):
