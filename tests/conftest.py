@@ -20,15 +20,12 @@ def temporary_compile_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     return request.param
 
 
-@pytest.fixture
-def start():
-    """start(**options) gives a fresh Taichi with ti_adstack installed. `config` holds keywords for `ti.init`."""
-
+def starter():
     def start(config=None, **options):
         ti.init(arch=getattr(ti, ARCH), enable_fallback=False, offline_cache=False, **(config or {}))
         ti_adstack.install(**options)
@@ -36,6 +33,18 @@ def start():
     yield start
     ti_adstack.uninstall()
     ti.reset()
+
+
+@pytest.fixture
+def start():
+    """start(**options) gives a fresh Taichi with ti_adstack installed. `config` holds keywords for `ti.init`."""
+    yield from starter()
+
+
+@pytest.fixture(scope="module")
+def start_for_module():
+    """The same, for module fixtures. A module uses one of the two."""
+    yield from starter()
 
 
 @pytest.fixture
