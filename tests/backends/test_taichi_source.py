@@ -145,7 +145,7 @@ def test_top_level_loops_are_serial_and_assign_all_at_once(attr):
     assert_matches_interpreter(b, {x: np.zeros(2000, np.int32)}, {N: 2000, WORKERS: 2})
 
 
-@pytest.mark.parametrize("extents", [(), (7,), (2, 5), (3, 1, 4), (0, 3), (-2, -3)], ids=str)
+@pytest.mark.parametrize("extents", [(), (7,), (2, 5), (3, 1, 4), (0, 3), (3, 0), (2, 0, 2), (1, 2), (-2, -3)], ids=str)
 def test_every_iteration_runs_once(extents, device):
     b, visits, params = Builder(), vector("visits", I32), [Param(I32, "extent") for _ in extents]
 
@@ -187,18 +187,43 @@ def test_booleans_and_matrices_in_pools(device):
     assert_matches_interpreter(b, {x: np.zeros(6, np.float32)}, {N: 6, WORKERS: 2, CAPACITY: 4}, device)
 
 
+@pytest.mark.parametrize("serial", [False, True])
 @pytest.mark.parametrize(
     ("type", "operations"), [(F32, "add mul min max exchange"), (I32, "add mul min max and or xor exchange")]
 )
-def test_atomics(type, operations):
+def test_atomics(type, operations, serial, device):
     b, arrays = Builder(), {}
     numbers = [3, -6, 0, math.inf, -math.inf] if type.is_float else [3, -6, 0, 12, 5]
-    for operation in operations.split():
-        x, old = vector("x", type), vector("old", type)
+
+    def apply(operation):
+        x, old, operand = vector("x", type), vector("old", type), const(type, 0 if operation == "exchange" else 5)
         arrays.update({x: np.array(numbers, type.numpy), old: np.zeros(5, type.numpy)})
-        operand = const(type, 0 if operation == "exchange" else 5)
-        each(b, [N], lambda i, x=x, old=old, kind=operation, v=operand: b.store(old, [i], b.atomic(kind, x, [i], v)))
-    assert_matches_interpreter(b, arrays, {N: 5, WORKERS: 2})
+
+        def body(i):
+            b.store(old, [i], b.atomic(operation, x, [i], operand))
+            return ()
+
+        return b.loop(N, [], body) if serial else b.parallel([N], body, SHARED)
+
+    for operation in operations.split():
+        apply(operation)
+    assert_matches_interpreter(b, arrays, {N: 5, WORKERS: 2}, device)
+
+
+def test_values_cross_the_blocks_of_long_code():
+    b, x = Builder(), vector("x", I32)
+
+    def body(t, total):
+        terms = [b.load(x, [i32(k)]) for k in range(120)]
+        terms += b.loop(N, [total], lambda k, inner: [b("add", inner, k)])
+        for k, term in enumerate(reversed(terms[1:])):
+            total = b("sub", term, total)
+            b.when(b("lt", t, k), lambda k=k, term=term: b.store(x, [i32(k)], term))
+        return [b("add", total, terms[0])]
+
+    b.store(x, [i32(0)], b.loop(i32(3), [N], body)[0])
+    assert "if True:" in executable_of(b).source()
+    assert_matches_interpreter(b, {x: np.arange(120, dtype=np.int32)}, {N: 120})
 
 
 def test_more_arguments_than_taichi_allows():

@@ -95,6 +95,7 @@ class GeneratedKernel:
 
     def __init__(self, source: KernelSource, settings: Mapping[str, Any]) -> None:
         self._program = state.runtime().prog
+        self._first_settings: Mapping[str, Any] | None = settings
         kernel = kernels.new_kernel(self._define(source))
         with state.configured(**settings), _plain_front_end():
             self._kernel = kernel.compiled_kernels[kernel.ensure_compiled(*(p.example for p in source.parameters))]
@@ -115,7 +116,13 @@ class GeneratedKernel:
             else:
                 address = self._address(argument, staged)
                 context.set_arg_external_array_with_shape(slot, address, argument.nbytes, argument.shape[:rank], 0)
-        self._program.launch_kernel(self._code, context)
+        if self._first_settings is None:
+            self._program.launch_kernel(self._code, context)
+        else:
+            # CUDA's machine code is made only now, by the configuration of this moment.
+            with state.configured(**self._first_settings):
+                self._program.launch_kernel(self._code, context)
+            self._first_settings = None
         if self._prints:
             ti.sync()
         for tensor, copy in staged:

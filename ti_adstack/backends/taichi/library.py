@@ -15,7 +15,7 @@ def _like(model: Any, value: Any) -> Any:
 
 @macro
 def scale(adjoint: Any, slope: Any) -> Any:
-    return ti.select(adjoint == 0, adjoint, adjoint * slope)
+    return ti.select(adjoint == 0, 0, adjoint * slope)
 
 
 def _truncated(a: Any, b: Any) -> tuple[Any, Any]:

@@ -6,12 +6,13 @@ Taichi's loop runs over workers, and each worker over its iterations: one block 
 
 import functools
 import math
+from collections.abc import Sequence
 
 from ti_adstack.backends.taichi.control import ControlWriter
 from ti_adstack.backends.taichi.expressions import Code, call, infix, literal
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.host.generated import KernelSource
-from ti_adstack.ir.nodes import Const, Op, Program
+from ti_adstack.ir.nodes import Const, Op, Program, Value
 from ti_adstack.ir.types import I32
 
 _GPU_BLOCK = 128  # threads
@@ -62,7 +63,8 @@ class KernelWriter(ControlWriter):
             count = self._count(op)
             count = count if count.text.isdigit() else self.declare("count", count)
             if self.is_cpu:
-                self._over_range(op, *(call("share_start", count, k, workers) for k in (worker, f"{worker} + 1")))
+                first, end = (call("share_start", count, k, workers) for k in (worker, f"{worker} + 1"))
+                (self._over_rows if len(op.args) > 1 else self._over_range)(op, first, end)
                 return
             turn = self.fresh("turn")
             with self.out.block(f"for {turn} in range(({count} - 1 - {worker}) // {workers} + 1)"):
@@ -85,14 +87,30 @@ class KernelWriter(ControlWriter):
         with self.out.block(f"for {counter} in {call('range', *bounds)}"):
             self._iteration(op, counter)
 
+    def _over_rows(self, op: Op, first: Code, end: Code) -> None:
+        """The last axis gets a loop of its own, which divides nothing and can be vectorised."""
+        *outer, last = op.body.params
+        first, end, extent = self.declare("first", first), self.declare("end", end), op.args[-1]
+        is_known = isinstance(extent, Const) and extent.value > 0
+        width = self[extent] if is_known else self.declare("width", call("ti.max", self[extent], 1))
+        row = self.fresh("row" if len(outer) > 1 else outer[0].name or "i")
+        with self.out.block(f"for {row} in range({first} // {width}, ({end} - 1) // {width} + 1)"):
+            self._unflatten(op, outer, row)
+            self.values[last] = self.fresh(last.name or "i")
+            columns = f"ti.max({first} - {row} * {width}, 0), ti.min({end} - {row} * {width}, {width})"
+            with self.out.block(f"for {self[last]} in range({columns})"):
+                self.loop_body(op.body)
+
     def _iteration(self, op: Op, flat: Code) -> None:
-        params = op.body.params
-        for axis in reversed(range(1, len(params))):
-            extent = self[op.args[axis]]
-            self.values[params[axis]] = self.declare(params[axis].name or "i", call("ti.raw_mod", flat, extent))
-            flat = self.declare("row" if axis > 1 else params[0].name or "i", call("ti.raw_div", flat, extent))
-        self.values.update(dict.fromkeys(params[:1], flat))
+        self._unflatten(op, op.body.params, flat)
         self.loop_body(op.body)
+
+    def _unflatten(self, op: Op, indices: Sequence[Value], flat: Code) -> None:
+        for axis in reversed(range(1, len(indices))):
+            extent = self[op.args[axis]]
+            self.values[indices[axis]] = self.declare(indices[axis].name or "i", call("ti.raw_mod", flat, extent))
+            flat = self.declare("row" if axis > 1 else indices[0].name or "i", call("ti.raw_div", flat, extent))
+        self.values.update(dict.fromkeys(indices[:1], flat))
 
 
 def _counter_name(loop: Op) -> str:
