@@ -53,7 +53,8 @@ class Intervals:
     def is_counted(self, index: Value) -> bool:
         """Whether a loop's trip count follows from the launch alone, so that `most_trips` is more than a bound."""
         assert index.op
-        return index not in self._data_dependent and not (index.op.kind == "loop" and index.op.attr.guarded)
+        is_guarded = index.op.kind == "loop" and index.op.attr.guarded
+        return not is_guarded and flow.extent_of(index) not in self._data_dependent
 
     def _operands(self, value: Value) -> Sequence[Value]:
         """Empty for a value of which only the type is known."""
