@@ -2,5 +2,15 @@
 
 from ti_adstack.api import custom_derivative, differentiable, install, uninstall
 from ti_adstack.errors import AdstackError, AdstackWarning
+from ti_adstack.reporting.report import Report, report
 
-__all__ = ["AdstackError", "AdstackWarning", "custom_derivative", "differentiable", "install", "uninstall"]
+__all__ = [
+    "AdstackError",
+    "AdstackWarning",
+    "Report",
+    "custom_derivative",
+    "differentiable",
+    "install",
+    "report",
+    "uninstall",
+]

@@ -11,7 +11,7 @@ from ti_adstack.host import kernels
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.passes.randomness import SEEDS
 from ti_adstack.runtime import checks
-from ti_adstack.runtime.backward import Backward, Usage
+from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.recording import Recorded
@@ -71,17 +71,6 @@ def prepare_adjoint(instance: Instance, args: tuple, events: Events) -> Backward
     backward.require_fit()
     backward.compile()
     return backward
-
-
-def analyse(instance: Instance, args: tuple) -> Usage:
-    """What a launch under a Tape would use, with no field changed."""
-    launch = Launch(instance, args, taped=True)
-    backward = Backward(launch, instance.options.budget)
-    if not launch.derivative.records.buffers:
-        launch.bindings.update(dict.fromkeys(SEEDS, 0))
-        launch.bind_gradients()
-        backward.count_trips()
-    return backward.usage
 
 
 def _take_records(launch: Launch) -> None:

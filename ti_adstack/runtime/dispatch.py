@@ -29,6 +29,10 @@ class Dispatcher:
 
     # Switching on and off
 
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._patches)
+
     def attach(self) -> None:
         if not self._patches:
             state.require_supported_taichi()
@@ -75,11 +79,13 @@ class Dispatcher:
     def differentiates(self, kernel: Any) -> bool:
         return self.installed is not None or hasattr(kernel, "adstack_options")
 
+    def options_for(self, kernel: Any) -> Options:
+        return Options(**{**(self.installed or {}), **getattr(kernel, "adstack_options", {})})
+
     def instance(self, kernel: Any, compiled: Any) -> Instance | None:
         registry = self.registry
         if compiled not in registry.instances:
-            given = {**(self.installed or {}), **getattr(kernel, "adstack_options", {})}
-            options = Options(**given) if self.differentiates(kernel) else None
+            options = self.options_for(kernel) if self.differentiates(kernel) else None
             instance = Instance(kernel, compiled, options, registry.arena, registry.traces.get(compiled))
             registry.instances[compiled] = instance if hooks.is_watched(kernel) else None
         return registry.instances[compiled]

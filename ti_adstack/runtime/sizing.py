@@ -23,6 +23,7 @@ class Sizing(NamedTuple):
     levels: dict[Op, int]
     bytes: Counter[Op]
     total: int
+    counted: frozenset[Op] = frozenset()  # the loops whose `trips` were measured
 
 
 def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: int) -> tuple[Sizing, bool]:
@@ -41,10 +42,15 @@ def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[A
     tally, run = derivative.tally, derivative.counting.at(numbers)
     run(bindings)
     counts = dict(zip(tally.positions, run.variant.read(tally.buffer), strict=True))
-    trips = {loop: counts.get(loop.body.params[0], most) for loop, most in bound.trips.items()}
+    return with_counts(bound, numbers, {counter.op: count for counter, count in counts.items() if counter.op}, budget)
+
+
+def with_counts(bound: Sizing, numbers: Mapping[Param, int], counts: dict[Op, int], budget: int) -> Sizing:
+    derivative, trips = bound.derivative, bound.trips | counts
     # The adjoint is another compilation, and may round its way into a few more trips.
     room = {loop: min(count + count // 64 + 2, bound.trips[loop]) for loop, count in trips.items()}
-    return _fitted(_sized(derivative, numbers, room, bound.levels), numbers, budget)._replace(trips=trips)
+    fitted = _fitted(_sized(derivative, numbers, room, bound.levels), numbers, budget)
+    return fitted._replace(trips=trips, counted=frozenset(counts))
 
 
 def refusal(sizing: Sizing, budget: int, least: int) -> BudgetError:

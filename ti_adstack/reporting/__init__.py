@@ -1,0 +1,1 @@
+"""What the gradient of each kernel takes and why, as text, JSON and HTML."""

@@ -1,0 +1,31 @@
+"""The generated adjoint as Taichi source, whichever back end runs it."""
+
+from ti_adstack.backends.taichi.expressions import Code
+from ti_adstack.backends.taichi.signature import Signature
+from ti_adstack.backends.taichi.stacks import StackLayout
+from ti_adstack.backends.taichi.tasks import KernelWriter
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.runtime.backward import Usage
+
+
+class _NamesOnly(Signature):
+    """The fields themselves may have gone with `ti.reset`."""
+
+    def field(self, buffer: Buffer) -> Code:
+        return self._global(buffer, buffer.name, None)
+
+
+def adjoint_text(usage: Usage) -> str:
+    instance = usage.instance
+    if usage.sizing is None:
+        served = "uses Taichi's own adjoint" if usage.case.model.activity.ops else "has no gradient to compute"
+        return f"# `{instance.name}` {served}, so nothing was generated.\n"
+    variant = usage.sizing.run.variant
+    writer = KernelWriter(
+        variant.program, StackLayout(variant.program, instance.device), instance.options.deterministic
+    )
+    writer.signature = _NamesOnly()
+    heading = f"# The adjoint of `{instance.name}`.\n"
+    if variant.runnable.backend == "llvm":
+        heading += "# For reading only: the LLVM back end vectorises this program, and shares out its iterations.\n"
+    return heading + str(writer.write())

@@ -1,0 +1,80 @@
+"""Turns what the runtime knows into plain facts."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ti_adstack.errors import Location
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.reporting import facts, hints, sources
+from ti_adstack.reporting.loops import Loops, native_reason, overflows_default
+from ti_adstack.runtime.backward import Usage
+from ti_adstack.runtime.inspection import Inspection
+from ti_adstack.runtime.tape.history import Statistics
+
+
+def describe_program(inspections: Sequence[Inspection]) -> list[facts.Kernel]:
+    """Kernels that ran together, so that a field which none of them reads is known to be only an output."""
+    read = {buffer for found in inspections for buffer in hints.passed_on(found.usage.case.model.program)}
+    return [describe_kernel(inspection, read) for inspection in inspections]
+
+
+def describe_kernel(inspection: Inspection, read: set[Buffer] | None = None) -> facts.Kernel:
+    usage, loops = inspection.usage, Loops(inspection)
+    where, described, native_size = usage.instance.where, loops.describe(), loops.native_stack_size
+    backend, backend_reason = _backend(usage)
+    return facts.Kernel(
+        name=usage.instance.name,
+        file=where.file,
+        line=where.line,
+        source=sources.function_text(where),
+        launches=inspection.launches,
+        backend=backend,
+        backend_reason=backend_reason,
+        stack_bytes=usage.stack_bytes if inspection.knows_stack_bytes else None,
+        stack_bytes_per_thread=_per_thread(usage, described) if inspection.knows_stack_bytes else None,
+        recorded_bytes=usage.record_bytes if inspection.knows_record_bytes else None,
+        native_ad_stack_size=native_size,
+        native_default_overflows=overflows_default(native_size),
+        loops=described,
+        hints=hints.hints_for(usage, read),
+    )
+
+
+def describe_tape(statistics: Statistics) -> facts.Tape:
+    saved: Counter[tuple[str, Location | None]] = Counter()
+    for (name, where), size in statistics.saved.items():
+        saved[sources.whole_name(name), where] += size
+    return facts.Tape(
+        *_file_and_line(statistics.where),
+        launches=statistics.launches,
+        budget_bytes=statistics.budget,
+        saved_bytes=saved.total(),
+        peak_bytes=statistics.peak_bytes,
+        checkpoints=statistics.checkpoints,
+        replays=statistics.replays,
+        saved=[
+            facts.Saved(name, *_file_and_line(where), where.text if where else "", size)
+            for (name, where), size in saved.most_common()
+            if size
+        ],
+    )
+
+
+def _backend(usage: Usage) -> tuple[str | None, str | None]:
+    model = usage.case.model
+    if usage.sizing:
+        runnable = usage.sizing.run.variant.runnable
+        return runnable.backend, runnable.backend_reason
+    if model.activity.ops:
+        return "taichi", f"Taichi's own adjoint, since {native_reason(model.foreign)}"
+    return None, "there is no gradient to compute"
+
+
+def _per_thread(usage: Usage, loops: list[facts.Loop]) -> int:
+    if usage.sizing:
+        return sum(loop.stack_bytes_per_thread or 0 for loop in loops)
+    return usage.stack_bytes // usage.instance.device.threads
+
+
+def _file_and_line(where: Location | None) -> tuple[str | None, int | None]:
+    return where or (None, None)

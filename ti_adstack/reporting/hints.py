@@ -1,0 +1,87 @@
+"""What a user may want to change in a kernel."""
+
+from collections.abc import Iterable, Iterator
+
+from ti_adstack.errors import Location
+from ti_adstack.ir.nodes import WRITES, Buffer, Op, Program, Value, defined_by
+from ti_adstack.passes.analysis import flow
+from ti_adstack.passes.analysis.activity import differentiable_sources
+from ti_adstack.reporting.facts import Hint
+from ti_adstack.reporting.sources import whole_name
+from ti_adstack.runtime.backward import Usage
+
+
+def hints_for(usage: Usage, read: set[Buffer] | None) -> list[Hint]:
+    """`read` holds the fields whose values some kernel passes on; None if the other kernels are not known."""
+    found = [*_no_gradient(usage), *_cut_paths(usage, read), *_warnings(usage), *_atomics(usage)]
+    return list(dict.fromkeys(found))
+
+
+def passed_on(program: Program) -> set[Buffer]:
+    """The buffers from which a gradient could come back, if they had one."""
+    writes = _float_writes(program)
+    feeding = flow.closure((op.args[-1] for op in writes), differentiable_sources)
+    # A load that follows a store in the same iteration has become a `detach` of the stored value.
+    forwarded = {op.args[0] for value in feeding if (op := defined_by(value, "detach"))}
+    return {op.buffer for op in _loads(feeding)} | {op.buffer for op in writes if op.args[-1] in forwarded}
+
+
+def _no_gradient(usage: Usage) -> Iterator[Hint]:
+    activity = usage.case.model.activity
+    inputs = sorted({_name(op) for op in _loads(activity.useful) if not op.buffer.grad})
+    # A kernel that only clears fields has a gradient's work to do, and nothing to fix.
+    if not activity.values and (inputs or not activity.ops):
+        cause = (
+            f"what it reads ({', '.join(inputs)}) has no needs_grad"
+            if inputs
+            else "nothing that it writes to a field with needs_grad depends on another such field"
+        )
+        yield Hint("no_gradient", *usage.instance.where, f"No gradient flows through this kernel: {cause}.")
+
+
+def _cut_paths(usage: Usage, read: set[Buffer] | None) -> Iterator[Hint]:
+    for op in _float_writes(usage.case.model.program):
+        # An array is known only as one kernel's argument, so its readers cannot be found.
+        if op.buffer.grad or (read is not None and op.buffer.space == "field" and op.buffer not in read):
+            continue
+        loads = _loads(flow.closure([op.args[-1]], differentiable_sources))
+        if inputs := sorted({_name(load) for load in loads if load.buffer.grad}):
+            message = (
+                f"{_name(op)} has no needs_grad, so no gradient passes back through it to {', '.join(inputs)}. "
+                "If the loss depends on it, create it with needs_grad=True."
+            )
+            yield Hint("cut_gradient", *_place(op.where, usage), message)
+
+
+def _warnings(usage: Usage) -> Iterator[Hint]:
+    for reason, where in usage.instance.warn.given:
+        yield Hint("warning", *_place(where, usage), reason[:1].upper() + reason[1:])
+
+
+def _atomics(usage: Usage) -> Iterator[Hint]:
+    tasks = usage.sizing.run.variant.program.body.ops if usage.sizing else []
+    first: dict[str, Op] = {}
+    for op in (op for task in tasks if task.kind == "parallel" for op in task.nested()):
+        if (op.kind == "atomic" or (op.kind == "accumulate" and not op.attr)) and op.buffer.is_users:
+            first.setdefault(_name(op), op)
+    for name, op in first.items():
+        message = f"The adjoint updates {name} with atomics, since parallel iterations may share its elements."
+        yield Hint("atomic", *_place(op.where, usage), message)
+
+
+def _float_writes(program: Program) -> list[Op]:
+    writes = (op for op in program.body.walk() if op.kind in WRITES and op.buffer.is_users)
+    return [op for op in writes if op.buffer.type.is_float and not op.buffer.is_gradient]
+
+
+def _loads(values: Iterable[Value]) -> list[Op]:
+    """Those under `ti.stop_grad` are left out, since the user meant that cut."""
+    return [op for value in values if (op := defined_by(value, "load")) and not op.attr]
+
+
+def _name(op: Op) -> str:
+    return f"`{whole_name(op.buffer.name)}`"
+
+
+def _place(where: Location | None, usage: Usage) -> Location:
+    return where or usage.instance.where

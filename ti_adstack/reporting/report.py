@@ -1,0 +1,78 @@
+"""`report` and `Report`. Each renderer is imported on first use, since rich and jinja2 are slow to load."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ti_adstack.errors import OptionError
+from ti_adstack.reporting import collect, facts
+from ti_adstack.runtime import inspection
+from ti_adstack.runtime.backward import Usage
+from ti_adstack.runtime.dispatch import dispatcher
+
+# It rises only when a key goes away or changes its meaning.
+_FORMAT_VERSION = 1
+
+
+class Report:
+    """What the gradients of some kernels take, and why. Print it, or let a notebook show it."""
+
+    def __init__(self, kernels: list[facts.Kernel], tapes: list[facts.Tape], usages: Sequence[Usage]) -> None:
+        self._kernels, self._tapes, self._usages = kernels, tapes, usages
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": _FORMAT_VERSION,
+            "kernels": [dataclasses.asdict(kernel) for kernel in self._kernels],
+            "tapes": [dataclasses.asdict(tape) for tape in self._tapes],
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    def to_html(self) -> str:
+        """One page that loads nothing else."""
+        return self._html(is_document=True)
+
+    def adjoint(self, name: str | None = None) -> str:
+        """The generated adjoints of the kernels with this name, or of all, as Taichi source that quotes the user's."""
+        from ti_adstack.reporting.adjoints import adjoint_text
+
+        chosen = [usage for usage in self._usages if name in (None, usage.instance.name)]
+        if name is not None and not chosen:
+            names = ", ".join(dict.fromkeys(kernel.name for kernel in self._kernels)) or "none"
+            raise OptionError(f"This report has no kernel named {name!r}. Its kernels are: {names}.")
+        return "\n\n".join(map(adjoint_text, chosen))
+
+    def __rich__(self) -> Any:
+        from ti_adstack.reporting import terminal
+
+        return terminal.renderable(self._kernels, self._tapes)
+
+    def __repr__(self) -> str:
+        from ti_adstack.reporting import terminal
+
+        return terminal.plain_text(self.__rich__())
+
+    def _repr_html_(self) -> str:
+        return self._html(is_document=False)
+
+    def _html(self, is_document: bool) -> str:
+        from ti_adstack.reporting import page
+        from ti_adstack.reporting.adjoints import adjoint_text
+
+        return page.render(self._kernels, self._tapes, [adjoint_text(usage) for usage in self._usages], is_document)
+
+
+def report(kernel: Any = None, /, *args: Any, **keywords: Any) -> Report:
+    """Describe every kernel differentiated so far, and the latest Tapes.
+
+    Given a kernel and its arguments, describe that launch instead, without running it or changing any field.
+    """
+    if kernel is not None or args or keywords:
+        found = inspection.inspect_call(kernel, args, keywords)
+        return Report([collect.describe_kernel(found)], [], [found.usage])
+    logged = inspection.inspect_log()
+    tapes = [collect.describe_tape(statistics) for statistics in dispatcher.log.tapes]
+    return Report(collect.describe_program(logged), tapes, [found.usage for found in logged])
