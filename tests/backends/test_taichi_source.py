@@ -11,7 +11,7 @@ import taichi as ti
 
 from ti_adstack.backends.interface import Memory, pool_of
 from ti_adstack.backends.taichi.executable import TaichiExecutable
-from ti_adstack.errors import Location
+from ti_adstack.errors import LimitError, Location
 from ti_adstack.host import fields, state
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.interpreter import interpret
@@ -241,6 +241,9 @@ def test_loops_nested_deeper_than_python_allows():
 
     nest(24)
     assert_matches_interpreter(b, {x: np.zeros(1, np.float32)}, {N: 1})
+    nest(99)
+    with pytest.raises(LimitError, match="nested more than 99 blocks"):
+        executable_of(b).source()
 
 
 def test_one_kernel_takes_every_kind_of_array():

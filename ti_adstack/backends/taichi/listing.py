@@ -7,10 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ti_adstack.errors import Location
+from ti_adstack.errors import LimitError, Location
 
 # Taichi wraps very long lines, which would turn the tail of a comment or a string into code.
 _LONGEST_NAME, _LONGEST_QUOTE, _LONGEST_STRING = 40, 200, 60
+_DEEPEST_INDENT = 99  # that Python can parse
 
 
 class Names:
@@ -47,6 +48,12 @@ class Listing:
         self.add(f"{heading}:  # {remark}" if remark else f"{heading}:")
         outer, length = self._indent, len(self.lines)
         self._indent += "    "
+        if len(self._indent) > 4 * _DEEPEST_INDENT:
+            raise LimitError(
+                f"this is nested more than {_DEEPEST_INDENT} blocks deep in the generated kernel.",
+                self.where,
+                "Flatten the nest, for instance with ti.ndrange or ti.select.",
+            )
         yield
         if len(self.lines) == length:
             self.lines.append(f"{self._indent}pass")
