@@ -1,7 +1,7 @@
 """Decides, at each of Taichi's hooks, whether and how we take part."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from ti_adstack.errors import AdstackError
@@ -55,6 +55,20 @@ class Dispatcher:
             self.installed = options
             self.forget_options()
 
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """As if installed. What runs meanwhile leaves no mark on the user's random draws, records or report."""
+        before, was_attached, traces = (self.installed, self.log, self.registry), self.is_attached, self.registry.traces
+        self.attach()
+        self.installed, self.log, self._registry = self.installed or {}, Log(), None
+        self.registry.traces = traces if was_attached else {}
+        try:
+            yield
+        finally:
+            if not was_attached:
+                self.detach()
+            self.installed, self.log, self._registry = before
+
     def forget_options(self, kernel: Any = None) -> None:
         """Of one kernel, or of all."""
         if self._registry:
@@ -62,7 +76,7 @@ class Dispatcher:
             self._registry.instances = {key: i for key, i in known if kernel and i and i.kernel is not kernel}
 
     def forget_kernels(self) -> None:
-        """A tree was destroyed, and Taichi compiles every kernel anew."""
+        """A tree was destroyed, so that Taichi compiles every kernel anew, or a function has a new derivative."""
         if self._registry:
             self._registry.instances, self._registry.traces = {}, {}
         if journal := self._journal:
@@ -89,6 +103,21 @@ class Dispatcher:
             instance = Instance(kernel, compiled, options, registry.arena, registry.traces.get(compiled))
             registry.instances[compiled] = instance if hooks.is_watched(kernel) else None
         return registry.instances[compiled]
+
+    def own_instance(self, kernel: Any, args: tuple) -> Instance:
+        """For a caller that runs our adjoint itself, whatever `kernel.grad` does."""
+        state.config()
+        registry, compiled = self.registry, kernels.compiled_for(kernel, args)
+        instance = registry.instances.get((compiled, "own"))
+        if instance is None:
+            if not self.is_attached:
+                state.require_supported_taichi()
+                fields.forget_catalogues()
+            instance = Instance(
+                kernel, compiled, self.options_for(kernel), registry.arena, registry.traces.get(compiled)
+            )
+            registry.instances[compiled, "own"] = instance
+        return instance
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
         traces = self.registry.traces
