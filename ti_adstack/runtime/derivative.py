@@ -1,5 +1,6 @@
 """The programs that serve one kernel, given which of its values the forward pass records."""
 
+import dataclasses
 import functools
 
 from ti_adstack.ir.nodes import Op, Program
@@ -28,7 +29,11 @@ class Derivative:
 
     @functools.cached_property
     def forward(self) -> Runnable:
-        return Runnable(self.records.forward(), self.context)
+        """The choice of the LLVM back end is about adjoints. It does not stop a forward pass that prints."""
+        context = self.context
+        if context.options.backend == "llvm":
+            context = dataclasses.replace(context, options=dataclasses.replace(context.options, backend="auto"))
+        return Runnable(self.records.forward(), context)
 
     @functools.cached_property
     def plans(self) -> dict[Op, LoopPlan]:

@@ -14,7 +14,7 @@ from ti_adstack.runtime import bare
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch, Seeds
-from ti_adstack.runtime.stores import Store, Stores, Values, slices
+from ti_adstack.runtime.stores import Store, Stores, Values, restore_all, slices
 from ti_adstack.runtime.tape.descent import Descent
 from ti_adstack.runtime.tape.entries import Entry, Touches, touches_of
 from ti_adstack.runtime.tape.history import History, Statistics
@@ -119,24 +119,29 @@ class Journal:
 
     def _notice_python_writes(self, parts: list[Part], call: int) -> None:
         """They are found after the fact, so the old values go back in for as long as it takes to save them."""
-        for old, differs in list(self.shadows.changes(parts)):
-            store, box, _ = old
-            new, entry = store.save(box), Entry(Touches(writes=self.shadows.widened([(store, box, None)])), call)
-            if store.buffer.grad:
-                was_touched = np.zeros_like(differs)
-                for inner in self.touched().inside(store, box):
-                    was_touched[slices(tuple((a - s, b - s) for (a, b), (s, _) in zip(inner, box, strict=True)))] = True
-                entry.adjoint = functools.partial(self._clear_gradient, old, differs & was_touched)
-            old.restore()
-            self.history.record(entry, new.restore, can_replay=False)
-            self.shadows.update(entry.touches.writes)
+        changes = list(self.shadows.changes(parts))
+        if not changes:
+            return
+        writes = self.shadows.widened((old.store, old.box, None) for old, _ in changes)
+        cuts = [(old, differs & self._touched_in(old)) for old, differs in changes if old.store.buffer.grad]
+        entry, new = Entry(Touches(writes=writes), call), [(old.store, old.store.save(old.box)) for old, _ in changes]
+        entry.adjoint = functools.partial(self._clear_gradients, cuts)
+        restore_all([(old.store, old) for old, _ in changes])
+        self.history.record(entry, lambda: restore_all(new), can_replay=False)
+        self.shadows.update(writes)
 
-    def _clear_gradient(self, written: Values, mask: np.ndarray) -> None:
-        store, box, _ = written
-        assert store.array and store.buffer.grad
-        gradient = arrays.describe(arrays.gradient_of(store.array.owner), self.stores.is_cpu)
-        target = Store(store.buffer.grad, gradient, self.stores.is_cpu)
-        target.write(box, np.where(mask, 0, target.read(box)))
+    def _touched_in(self, part: Values) -> np.ndarray:
+        mask = np.zeros(part.values.shape, bool)
+        for inner in self.touched().inside(part.store, part.box):
+            mask[slices(tuple((a - s, b - s) for (a, b), (s, _) in zip(inner, part.box, strict=True)))] = True
+        return mask
+
+    def _clear_gradients(self, cuts: list[tuple[Values, np.ndarray]]) -> None:
+        for (store, box, _), mask in cuts:
+            assert store.array and store.buffer.grad
+            gradient = arrays.describe(arrays.gradient_of(store.array.owner), self.stores.is_cpu)
+            target = Store(store.buffer.grad, gradient, self.stores.is_cpu)
+            target.write(box, np.where(mask, 0, target.read(box)))
 
     # The way down
 
