@@ -31,8 +31,6 @@ class Array(NamedTuple):
 
 def describe(owner: Any, is_cpu: bool) -> Array:
     if isinstance(owner, ti.Ndarray):
-        if owner.arr is None:
-            raise OptionError("This ndarray was made before the last ti.init() or ti.reset().")
         start = state.runtime().prog.get_ndarray_data_ptr_as_int(owner.arr)
         return Array(owner, id(owner.arr), tuple(owner.arr.total_shape()), start, is_cpu)
     if isinstance(owner, np.ndarray):
@@ -70,5 +68,13 @@ def write_zero(ndarray: Any, index: tuple[int, ...]) -> None:
     ndarray.arr.write_float(index, 0.0)
 
 
-def new_ndarray(type: Type, count: int) -> Any:
-    return ti.ndarray(state.taichi_type(type), count)
+class OwnNdarray(ti.ScalarNdarray):
+    """Taichi's own, if it outlives its program, frees whichever array of the next program has its address."""
+
+    def __init__(self, type: Type, *shape: int) -> None:
+        self._runtime = state.runtime()
+        super().__init__(state.taichi_type(type), shape)
+
+    def __del__(self) -> None:
+        if self._runtime.prog is not None and self.arr is not None:
+            self._runtime.prog.delete_ndarray(self.arr)

@@ -115,17 +115,19 @@ def call_first(kernel: Any, prepare: Callable[[], None]) -> None:
     kernel.__class__ = kernel.grad.__class__ = PreparedKernel
 
 
+class _Calls(list):
+    """Forwards, the calls of a Tape, which its gradient check runs again. Backwards, one call."""
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter([(self, ())])
+
+
 @contextlib.contextmanager
 def backward_replaced(tape: Any, backward: Callable[[], None]) -> Iterator[None]:
     """Make `tape.grad()` call `backward` in place of its own walk down the calls."""
 
-    class Calls(list):
-        grad = staticmethod(backward)
-
-        def __reversed__(self) -> Iterator[Any]:
-            return iter([(self, ())])
-
-    calls, tape.calls = tape.calls, Calls(tape.calls)
+    calls, tape.calls = tape.calls, _Calls(tape.calls)
+    tape.calls.grad = backward
     try:
         with kernels.unobserved():
             yield

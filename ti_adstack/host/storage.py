@@ -8,7 +8,7 @@ import numpy as np
 import taichi as ti
 from taichi.lang import impl
 
-from ti_adstack.host import kernels, state
+from ti_adstack.host import arrays, kernels, state
 from ti_adstack.ir import types
 from ti_adstack.ir.types import Type
 
@@ -38,7 +38,7 @@ class Storage:
     def __init__(self, type: Type, count: int, *row: int) -> None:
         shape = (max(count, 1), *row)  # Taichi takes no empty array
         self.count, self.nbytes = count, count * int(np.prod(row, initial=type.size))
-        self.array = np.zeros(shape, type.numpy) if is_on_host() else ti.ndarray(state.taichi_type(type), shape)
+        self.array = np.zeros(shape, type.numpy) if is_on_host() else arrays.OwnNdarray(type, *shape)
 
 
 def is_on_host() -> bool:

@@ -1,5 +1,6 @@
 """A user's kernel with its template arguments filled in."""
 
+import copy
 import functools
 import operator
 from collections import OrderedDict
@@ -39,13 +40,13 @@ class Instance:
 
     def capture(self, args: tuple) -> Trace:
         if self.failure:
-            raise self.failure
+            raise copy.copy(self.failure) from self.failure.__cause__
         if self.trace is None:
             try:
                 self.trace = frontend.capture(self.kernel, args, self._seen)
             except Exception as error:
                 self.failure = _as_ours(error, self)
-                raise self.failure from error
+                return self.capture(args)
         return self.trace
 
     def bind(self, args: tuple) -> tuple[dict[Any, Any], Arrays]:
@@ -73,7 +74,7 @@ class Instance:
         if model is None:
             model = self._models[key] = self._analyse(*key)
         if isinstance(model, AdstackError):
-            raise model.with_traceback(None)
+            raise copy.copy(model) from model.__cause__
         return model
 
     def may_write(self, field: Buffer) -> bool:
@@ -119,7 +120,7 @@ def _aliases(found: Arrays) -> list[tuple[Buffer, Buffer]]:
 def _as_ours(error: Exception, instance: Instance) -> AdstackError:
     """A fault of the compiler must not stop a forward launch, so it is kept until a gradient is asked for."""
     if isinstance(error, AdstackError):
-        return error
+        return error.with_traceback(None)  # whose frames would keep the user's arrays alive
     failure = AdstackError(
         f"internal error while analysing `{instance.name}`: {error!r}.", instance.where, "Please report this kernel."
     )

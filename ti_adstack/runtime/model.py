@@ -61,7 +61,9 @@ class Model:
         for_adjoint = self.leaves_records or (ordered and bool(self.activity.ops) and not self.is_native)
         for_replay = repeatable and (ordered or self.draws or any(op.kind == "print" for op in ops))
         for_bits = context.options.deterministic and any(map(_sums_floats, ops))
-        self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint)
+        # Taichi aborts on an atomic product that it can turn into a plain one.
+        for_taichi = any(op.attr == "mul" for op in self.source.body.walk() if op.kind == "atomic")
+        self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint or for_taichi)
         self._params = list(self.intervals.params)
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}

@@ -77,7 +77,7 @@ class Arena:
 
 def _allocate(type: Type, count: int, on_host: bool) -> Memory:
     if not on_host:
-        return Memory(arrays.new_ndarray(type, count))
+        return Memory(arrays.OwnNdarray(type, count))
     padded = np.zeros(count + _ALIGNMENT // type.size, type.numpy)
     skipped = -padded.ctypes.data % _ALIGNMENT // type.size
     aligned = padded[skipped : skipped + count]

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ti_adstack import limits
-from ti_adstack.errors import BudgetError
+from ti_adstack.errors import BudgetError, LimitError
 from ti_adstack.ir.nodes import Op, Param
 from ti_adstack.options import format_size
+from ti_adstack.passes.reverse.reductions import ENDLESS
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Run
 
@@ -42,6 +43,9 @@ def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[A
     tally, run = derivative.tally, derivative.counting.at(numbers)
     run(bindings)
     counts = dict(zip(tally.positions, run.variant.read(tally.buffer), strict=True))
+    for counter, count in counts.items():
+        if count == limits.MAX_TRIPS and counter.op and counter.op.attr.guarded:
+            raise LimitError(ENDLESS.message, counter.op.where, "Give the loop an exit that every iteration reaches.")
     return with_counts(bound, numbers, {counter.op: count for counter, count in counts.items() if counter.op}, budget)
 
 

@@ -1,22 +1,16 @@
 """The user's memory, whatever holds it, as something whose parts can be saved and put back."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ti_adstack.host import arrays, copies, fields
+from ti_adstack.host.storage import Saved
 from ti_adstack.ir.nodes import Buffer, Const
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.footprint import WHOLE_STRUCTURE
-
-
-class Saved(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-    def restore(self) -> None: ...
 
 
 class Store:

@@ -11,6 +11,9 @@ from ti_adstack.passes.analysis.affine import Affine
 
 Interval = tuple[int, int]  # both ends included
 
+# Over a range of operands, these have bounds that are near their true extremes.
+_TIGHT = frozenset({"add", "sub", "mul", "neg", "min", "max", "abs", "cast", "select", "if"})
+
 
 class Intervals:
     def __init__(self, affine: Affine) -> None:
@@ -23,14 +26,14 @@ class Intervals:
         relevant = flow.closure(asked, self._operands)
         self.params = {value for value in relevant if isinstance(value, Param)}
         self._launch_dependent: dict[Value, None] = {}
-        self._data_dependent: set[Value] = set()
+        self._unpredictable: set[Value] = set()
         for value in filter(relevant.__contains__, _in_order_of_evaluation(affine)):
             self._known[value] = self._evaluate(value)
             operands = self._operands(value)
             if any(operand in self.params or operand in self._launch_dependent for operand in operands):
                 self._launch_dependent[value] = None
-            if not operands or not self._data_dependent.isdisjoint(operands):
-                self._data_dependent.add(value)
+            if not operands or not self._unpredictable.isdisjoint(operands) or self._is_loosely_bounded(value):
+                self._unpredictable.add(value)
 
     def at(self, numbers: Mapping[Any, Any]) -> "Intervals":
         narrowed = copy.copy(self)
@@ -54,7 +57,16 @@ class Intervals:
         """Whether a loop's trip count follows from the launch alone, so that `most_trips` is more than a bound."""
         assert index.op
         is_guarded = index.op.kind == "loop" and index.op.attr.guarded
-        return not is_guarded and flow.extent_of(index) not in self._data_dependent
+        return not is_guarded and flow.extent_of(index) not in self._unpredictable
+
+    def _is_loosely_bounded(self, value: Value) -> bool:
+        op = value.op
+        assert op
+        if value.is_param:
+            return op.kind == "loop" and op.attr.guarded
+        if op.kind in ("div", "floordiv", "mod"):
+            return bool(self.affine.changes_with(op.args[1]))
+        return op.kind not in _TIGHT and value.type.bits > 1 and bool(self.affine.changes_with(value))
 
     def _operands(self, value: Value) -> Sequence[Value]:
         """Empty for a value of which only the type is known."""

@@ -18,7 +18,7 @@ from ti_adstack.passes.reverse.totals import Totals
 if TYPE_CHECKING:
     from ti_adstack.passes.reverse.sweep import Sweep
 
-_ENDLESS = Fault("limit", "this loop runs 2**31 trips or more, which is past the limit.")
+ENDLESS = Fault("limit", "this loop runs 2**31 trips or more, which is past the limit.")
 
 
 class _Later(NamedTuple):
@@ -60,7 +60,7 @@ def backward(sweep: "Sweep", loop: Op, seeds: Sequence[Value | None]) -> list[tu
     start = inits + [value for k in products for value in whole[k][2:]]
     ends = b.loop(sweep.primal[loop.args[0]], start + totals.zeros, second_pass, loop.attr, sweep.gradients)
     if loop.attr.guarded and loop.attr.source.keyword == "while" and not sweep.probing:
-        b.check(b("not", ends[0]), _ENDLESS)
+        b.check(b("not", ends[0]), ENDLESS)
     return [(loop.args[k + 1], seed(k, i32(-1), whole)) for k in kinds] + totals.paired(ends[len(start) :])
 
 

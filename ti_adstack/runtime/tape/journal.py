@@ -167,21 +167,17 @@ class Journal:
         for backward in adjoints:
             backward.require_fit()
             backward.compile()
-        may_refuse_late = counts_trips and self.limit is not None
-        return functools.partial(self._run_or_undo, descent) if may_refuse_late else descent.run
+        if counts_trips and self.limit is not None:
+            return functools.partial(_run_or_undo, descent, self._save_gradients())
+        return descent.run
 
-    def _run_or_undo(self, descent: Descent) -> None:
-        """A trip count that depends on data is known only when the backward pass gets there."""
+    def _save_gradients(self) -> Snapshot:
         gradients = Snapshot(self.stores)
         for entry in self.history.entries:
             for store, box, op in (*entry.touches.reads, *entry.touches.writes):
                 if entry.launch and op and op.buffer.grad and not store.is_structure:
                     gradients.save(self.stores.of(op.buffer.grad, entry.launch.array_of(op.buffer.grad)), box)
-        try:
-            descent.run()
-        except BudgetError:
-            gradients.restore()
-            raise
+        return gradients
 
     def _over_budget(self, needed: int) -> BudgetError:
         [((name, where), _)] = self.statistics.saved.most_common(1)
@@ -192,6 +188,15 @@ class Journal:
             where,
             f"A budget of {needed * 2} bytes would do.",
         )
+
+
+def _run_or_undo(descent: Descent, gradients: Snapshot) -> None:
+    """A trip count that depends on data is known only when the backward pass gets there."""
+    try:
+        descent.run()
+    except BudgetError:
+        gradients.restore()
+        raise
 
 
 def _run_adjoint(backward: Backward, note: Callable[[Backward], None]) -> None:

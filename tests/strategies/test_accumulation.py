@@ -1,0 +1,109 @@
+"""How terms reach a gradient: with few atomics, accurately, and on request in a fixed order."""
+
+import re
+
+import numpy as np
+import pytest
+import taichi as ti
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ti_adstack.runtime.dispatch import dispatcher
+
+
+def filled(values, needs_grad=True):
+    field = ti.field(ti.f32 if values.dtype.kind == "f" else ti.i32, values.shape, needs_grad=needs_grad)
+    field.from_numpy(values.astype(np.float32 if values.dtype.kind == "f" else np.int32))
+    return field
+
+
+def last_variant():
+    return list(dispatcher.log.kernels.values())[-1].sizing.run.variant
+
+
+def atomics():
+    ops = last_variant().program.body.walk()
+    return sorted(op.buffer.name for op in ops if op.kind == "atomic" or (op.kind == "accumulate" and not op.attr))
+
+
+def test_owned_broadcast_and_neighbouring_elements_take_no_atomic(start):
+    start({"cpu_max_num_threads": 4}, backend="llvm")
+    rng = np.random.default_rng(0)
+    values, weights = rng.uniform(1, 2, (600, 600)), rng.uniform(1, 2, 600)
+    u, w, y = filled(values), filled(weights), filled(np.zeros((598, 600)))
+
+    @ti.kernel
+    def blur():
+        for i, j in y:
+            y[i, j] = w[j] * (u[i, j] + u[i + 2, j])
+
+    y.grad.fill(1)
+    blur.grad()
+    assert atomics() == []
+    assert re.search(r"fadd <\d+ x float>", last_variant().executable.source())
+    assert_allclose(w.grad.to_numpy(), (values[:-2] + values[2:]).sum(axis=0), rtol=1e-6)
+    assert_allclose(u.grad.to_numpy(), np.outer(np.convolve(np.ones(598), [1, 0, 1]), weights), rtol=1e-6)
+
+
+def test_a_thin_scatter_into_a_large_field_is_the_last_resort(start, backend):
+    start({"cpu_max_num_threads": 4}, backend=backend)
+    picks = np.random.default_rng(0).integers(0, 50, 100_000) * 80_000
+    x, index, y = filled(np.ones(4_000_000)), filled(picks, needs_grad=False), filled(np.zeros(len(picks)))
+
+    @ti.kernel
+    def gather():
+        for i in y:
+            y[i] = 2 * x[index[i]]
+
+    y.grad.fill(1)
+    gather.grad()
+    assert atomics() == ["x.grad"]
+    assert_array_equal(x.grad.to_numpy(), 2 * np.bincount(picks, minlength=4_000_000))
+
+
+def test_millions_of_terms_are_right_to_one_part_in_a_million(each_backend):
+    values = np.random.default_rng(0).uniform(0, 1, (3, 1_000_000)).astype(np.float32)
+    x, shared, by_row = filled(values, needs_grad=False), filled(np.ones(())), filled(np.ones(3))
+    loss = filled(np.zeros(()))
+
+    @ti.kernel
+    def weigh():
+        for i, j in x:
+            loss[None] += x[i, j] * shared[None]
+        for i in by_row:
+            for j in range(x.shape[1]):
+                loss[None] += x[i, j] * by_row[i]
+
+    loss.grad.fill(1)
+    weigh.grad()
+    assert_allclose(shared.grad[None], values.sum(dtype=np.float64), rtol=1e-6)
+    assert_allclose(by_row.grad.to_numpy(), values.sum(axis=1, dtype=np.float64), rtol=1e-6)
+
+
+@pytest.mark.parametrize("cells", [7, 3_000_000])
+def test_deterministic_gives_the_same_bits_for_every_thread_count(start, backend, cells):
+    rng = np.random.default_rng(0)
+    picks, weights = rng.integers(0, 7, 60_000) * (cells // 7), rng.normal(0, 1, 60_000).astype(np.float32)
+    outcomes = []
+    for threads in (1, 2, 5):
+        start({"cpu_max_num_threads": threads}, backend=backend, deterministic=True)
+        x, index, w = filled(np.full(cells, 0.5)), filled(picks, needs_grad=False), filled(weights, needs_grad=False)
+        outcomes.append(squared_sum_and_gradient(x, index, w))
+    for loss, gradient in outcomes[1:]:
+        assert loss == outcomes[0][0]
+        assert_array_equal(gradient, outcomes[0][1])
+    total = np.sin(0.5) * weights.sum(dtype=np.float64)
+    assert_allclose(outcomes[0][1], 2 * total * np.cos(0.5) * np.bincount(picks, weights, cells), rtol=1e-3)
+
+
+def squared_sum_and_gradient(x, index, w):
+    total, loss = filled(np.zeros(())), filled(np.zeros(()))
+
+    @ti.kernel
+    def score():
+        for i in index:
+            total[None] += w[i] * ti.sin(x[index[i]])
+        loss[None] = total[None] ** 2
+
+    with ti.ad.Tape(loss):
+        score()
+    return loss[None], x.grad.to_numpy()

@@ -1,0 +1,160 @@
+"""Tapes whose saved values would pass the budget."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+import taichi as ti
+from numpy.testing import assert_allclose, assert_array_equal
+from simulations import Pendulums, complex_step, field, last_tape
+
+import ti_adstack
+
+
+def test_two_thousand_steps_take_two_extra_passes_in_a_budget_of_64_states(in_f64):
+    count, steps = 256, 2000
+    budget = 64 * count * 2 * 8
+    in_f64(memory_budget=budget)
+    pendulums = Pendulums(count)
+    pendulums.run(steps)
+    pendulums.check(steps)
+    tape = last_tape()
+    assert tape["peak_bytes"] <= budget
+    assert tape["checkpoints"] > 1
+    assert steps / 2 < tape["replays"] <= 2 * steps
+
+
+def test_the_memory_really_held_is_within_the_budget(start):
+    count, steps = 2**15, 300
+    budget = 24 * count * 2 * 8
+    start({"default_fp": ti.f64}, memory_budget=budget)
+    pendulums = Pendulums(count)
+    pendulums.run(100)  # compiles
+    pendulums.angle.from_numpy(pendulums.start)
+    pendulums.speed.fill(0)
+    tracemalloc.start()
+    try:
+        pendulums.run(steps)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    pendulums.check(steps)
+    assert budget / 2 < peak < budget * 1.05  # the rest is the Tape's list of launches
+
+
+def test_what_fits_is_not_replayed(in_f64):
+    in_f64(memory_budget="100KB")
+    pendulums = Pendulums(10)
+    pendulums.run(200)
+    pendulums.check(200)
+    assert (last_tape()["replays"], last_tape()["checkpoints"]) == (0, 0)
+
+
+@pytest.mark.parametrize("steps", [1, 7, 150])
+def test_a_budget_that_cannot_be_met_names_one_that_can(start, steps):
+    start({"default_fp": ti.f64}, memory_budget=1000)
+    pendulums = Pendulums(100)
+    with pytest.raises(ti_adstack.AdstackError, match=r"simulations\.py.*line \d+.*angle") as refusal:
+        pendulums.run(steps)
+    assert not pendulums.angle.grad.to_numpy().any()
+    assert pendulums.loss.grad[None] == 0
+    ti_adstack.install(memory_budget=int(re.search(r"(\d+) bytes", str(refusal.value))[1]))
+    pendulums = Pendulums(100)
+    pendulums.run(steps)
+    pendulums.check(steps)
+
+
+def test_replays_see_the_same_draws_arguments_and_python_writes(in_f64, capfd):
+    in_f64(memory_budget=1500)
+    n, steps = 4, 60
+    start = np.linspace(0.5, 1.0, n)
+    x, shift, loss, drawn = field(start), field(0.0, needs_grad=False), field(0.0), ti.field(ti.f64, (steps, n))
+    gain = ti.Vector([0.0, 0.0])
+
+    @ti.kernel
+    def jolt(t: ti.i32, gain: ti.types.vector(2, ti.f64)):
+        print("jolt")
+        for i in x:
+            noise = ti.random(ti.f64)
+            drawn[t, i] = noise
+            x[i] += 0.1 * ti.sin(x[i] * noise * gain[0] + shift[None])
+
+    @ti.kernel
+    def score():
+        for i in x:
+            loss[None] += x[i] ** 2
+
+    with ti.ad.Tape(loss):
+        for t in range(steps):
+            gain[0], shift[None] = 1 + t / 50, t / 10
+            jolt(t, gain)
+        score()
+        draws = drawn.to_numpy()
+
+    def twin(x):
+        for t in range(steps):
+            x = x + 0.1 * np.sin(x * draws[t] * (1 + t / 50) + t / 10)
+        return (x**2).sum()
+
+    assert last_tape()["replays"] > 0
+    assert_allclose(x.grad.to_numpy(), complex_step(twin, start))
+    assert_array_equal(drawn.to_numpy(), draws)
+    assert capfd.readouterr().out.count("jolt") == steps
+
+
+@pytest.mark.parametrize("budget", [None, 2500])
+def test_blocks_keep_their_own_gradient_and_run_their_python_once(in_f64, budget):
+    in_f64(memory_budget=budget)
+    n, steps, calls = 5, 60, []
+    start = np.linspace(0.2, 1.0, n)
+    x, scratch, loss = field(start), field(np.zeros(n)), field(0.0)
+
+    @ti.kernel
+    def bend():
+        for i in x:
+            x[i] += 0.1 * ti.sin(x[i])
+
+    @ti.kernel
+    def shrink():
+        for i in x:
+            scratch[i], scratch.grad[i] = 1, 0
+            x[i] *= 0.99
+
+    @ti.kernel
+    def shrink_gradient():
+        for i in x:
+            scratch[i] = 42
+            x.grad[i] *= 0.99
+
+    @ti.kernel
+    def score():
+        for i in x:
+            loss[None] += x[i] ** 2 * scratch[i]
+
+    @ti.ad.grad_replaced
+    def block():
+        calls.append("forward")
+        shrink()
+
+    @ti.ad.grad_for(block)
+    def _():
+        calls.append("backward")
+        shrink_gradient()
+
+    def twin(x):
+        for _ in range(steps):
+            x = 0.99 * (x + 0.1 * np.sin(x))
+        return x
+
+    with ti.ad.Tape(loss):
+        for _ in range(steps):
+            bend()
+            block()
+        score()
+    assert calls == ["forward"] * steps + ["backward"] * steps
+    assert (last_tape()["replays"] > 0) == (budget is not None)
+    assert_allclose(x.grad.to_numpy(), complex_step(lambda x: (twin(x) ** 2).sum(), start))
+    assert_allclose(x.to_numpy(), twin(start))
+    assert_array_equal(scratch.to_numpy(), np.full(n, 42))
+    assert_allclose(scratch.grad.to_numpy(), twin(start) ** 2)

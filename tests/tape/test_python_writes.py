@@ -1,0 +1,132 @@
+"""Writes from Python between the launches of a Tape."""
+
+import numpy as np
+import pytest
+import taichi as ti
+from numpy.testing import assert_allclose, assert_array_equal
+from simulations import field
+
+X = np.linspace(0.5, 1.5, 5)
+DATA = np.arange(15.0).reshape(3, 5) / 7
+
+
+@ti.kernel
+def couple(x: ti.template(), w: ti.template(), loss: ti.template()):
+    for i in x:
+        loss[None] += x[i] ** 2 * w[i]
+
+
+@ti.kernel
+def couple_array(x: ti.template(), w: ti.types.ndarray(), loss: ti.template()):
+    for i in x:
+        loss[None] += x[i] ** 2 * w[i]
+
+
+def write_elements(target, values):
+    for i, value in enumerate(values):
+        target[i] = value
+
+
+def copy_from(target, values):
+    source = ti.field(ti.f64, 5) if isinstance(target, ti.Field) else ti.ndarray(ti.f64, 5)
+    source.from_numpy(values)
+    target.copy_from(source)
+
+
+WRITES = {"elements": write_elements, "from_numpy": lambda t, values: t.from_numpy(values), "copy_from": copy_from}
+
+
+@pytest.mark.parametrize("kind", ["field", "ndarray"])
+def test_data_that_changes_between_launches(in_f64, kind):
+    in_f64()
+    x, loss = field(X), field(0.0)
+    w, kernel = (ti.field(ti.f64, 5), couple) if kind == "field" else (ti.ndarray(ti.f64, 5), couple_array)
+    with ti.ad.Tape(loss):
+        for write, values in zip(WRITES.values(), DATA, strict=True):
+            write(w, values)
+            kernel(x, w, loss)
+        write_elements(w, DATA[0])
+        kernel(x, w, loss)
+        w.fill(4)
+        kernel(x, w, loss)
+        w.fill(9)
+    assert_allclose(x.grad.to_numpy(), 2 * X * (DATA.sum(axis=0) + DATA[0] + 4))
+    assert_array_equal(w.to_numpy(), np.full(5, 9))
+
+
+def test_an_f32_ndarray_that_taichi_fills_without_a_kernel(installed):
+    x, loss, w = field(X), field(0.0), ti.ndarray(ti.f32, 5)
+    with ti.ad.Tape(loss):
+        for value in (1, 2, 5):
+            w.fill(value)
+            couple_array(x, w, loss)
+    assert_allclose(x.grad.to_numpy(), 2 * X * 8)
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+@pytest.mark.parametrize("kind", ["numpy", "tensor", "views"])
+def test_an_array_that_python_refills_unseen(start, kind, budget):
+    start(memory_budget=budget)
+    x, loss, memory = field(X), field(0.0), np.zeros(6)
+    views = [memory[:5], memory[1:]] if kind == "views" else [memory[:5]]
+    if kind == "tensor":
+        views = [pytest.importorskip("torch").from_numpy(views[0])]
+    total = 0
+    with ti.ad.Tape(loss):
+        for step in range(4):
+            memory[:] = np.arange(6) + step
+            for view in views:
+                couple_array(x, view, loss)
+                total = total + np.asarray(view)
+        memory[:] = -1
+    assert_allclose(x.grad.to_numpy(), 2 * X * total)
+    assert_array_equal(memory, np.full(6, -1))
+
+
+def test_a_write_cuts_the_gradient_only_if_an_earlier_launch_touched_the_element(in_f64):
+    in_f64()
+    x, w, loss = field(X), field(np.ones(5), needs_grad=False), field(0.0)
+
+    @ti.kernel
+    def first_two():
+        for i in range(2):
+            loss[None] += x[i] ** 3
+
+    with ti.ad.Tape(loss):
+        x[0] = 2.0  # an input, set inside the Tape
+        first_two()
+        x[1] = 3.0  # replaces a value that was used
+        x[4] = 4.0  # an input that nothing has touched yet
+        couple(x, w, loss)
+    assert_allclose(x.grad.to_numpy(), [3 * 2**2 + 2 * 2, 3 * X[1] ** 2, 2 * X[2], 2 * X[3], 2 * 4])
+    assert_array_equal(x.to_numpy(), [2, 3, X[2], X[3], 4])
+
+
+def test_components_of_a_vector_field_with_an_offset(in_f64):
+    in_f64()
+    v, loss = ti.Vector.field(2, ti.f64, 3, offset=-1, needs_grad=True), field(0.0)
+    v.fill(2)
+
+    @ti.kernel
+    def areas():
+        for i in v:
+            loss[None] += v[i].x * v[i].y ** 2
+
+    with ti.ad.Tape(loss):
+        areas()
+        v[-1] = [5, 7]
+        v[1].y = 3
+        areas()
+    assert_allclose([list(v.grad[i]) for i in (-1, 0, 1)], [[4, 8], [8, 16], [4 + 9, 8]])
+
+
+def test_a_tensor_with_a_gradient_that_python_overwrites(installed):
+    torch = pytest.importorskip("torch")
+    x, loss, w = field(X), field(0.0), torch.ones(5, dtype=torch.float64, requires_grad=True)
+    with ti.ad.Tape(loss):
+        couple_array(x, w, loss)
+        with torch.no_grad():
+            w[2] = 3
+        couple_array(x, w, loss)
+    assert_allclose(x.grad.to_numpy(), 2 * X * [2, 2, 4, 2, 2])
+    assert_allclose(w.grad.numpy(), X**2 * [2, 2, 1, 2, 2])
