@@ -4,10 +4,11 @@
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ti_adstack import limits
-from ti_adstack.capture import trace
+from ti_adstack.capture import stock_survey, trace
 from ti_adstack.capture.expressions import Expressions, Scalars, SharedLocalError
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.ir import recipes
@@ -180,7 +181,7 @@ class _Lowering(Expressions):
         def body(index: Sequence[Value], carried: Sequence[Value]) -> Sequence[Value]:
             return self.scoped(variables, carried, lambda: iteration(index))
 
-        attr = Loop(_source(node, "for"), guarded=breaks)
+        attr = Loop(_source(node, "for", self), guarded=breaks)
         self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, attr, node.cells))
         self.locals.pop(node.running, None)
 
@@ -225,7 +226,7 @@ class _Lowering(Expressions):
         evaluate_test()
         variables = self.outer([node.running, *node.body.assigned])
         b.where = node.where
-        attr = Loop(_source(node, "while"), guarded=True)
+        attr = Loop(_source(node, "while", self), guarded=True)
         results = b.loop(
             i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), attr
         )
@@ -261,9 +262,11 @@ class _Lowering(Expressions):
         self.unpack(node.outputs, b.op("custom", inputs + outputs, types, attr=node.rule, regions=regions))
 
 
-def _source(node: trace.Repeat, keyword: str) -> LoopSource:
+def _source(node: trace.Repeat, keyword: str, lowering: _Lowering) -> LoopSource:
     counts: dict[str, int] = {}
     for variable, count in node.body.assigned.items():
         if variable.name:
             counts[variable.name] = max(count, counts.get(variable.name, 0))
-    return LoopSource(node.where, keyword, counts)
+    outer = {variable.name for variable in lowering.outer(node.body.assigned)}
+    survey = functools.partial(stock_survey.survey, lowering.source)
+    return LoopSource(node.where, keyword, counts, frozenset(counts.keys() - outer), survey, node.body)

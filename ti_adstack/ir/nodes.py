@@ -24,10 +24,11 @@ Beside the scalar operations of `semantics`, these kinds exist. `*index` has one
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ti_adstack.errors import Location
+from ti_adstack.ir.survey import Survey
 from ti_adstack.ir.types import BOOL, I32, Type
 
 Number = int | float
@@ -130,6 +131,9 @@ class LoopSource:
     where: Location
     keyword: str  # "for" or "while"
     assignments: dict[str, int]  # how many statements of the body itself assign each local
+    declared: frozenset[str] = frozenset()  # those of the locals that are new on each trip
+    survey: Callable[[], Survey] | None = None  # of the whole kernel, made only when it is asked for
+    key: Hashable = None  # of this loop in the survey
 
 
 @dataclasses.dataclass(frozen=True)
