@@ -73,6 +73,6 @@ def report(kernel: Any = None, /, *args: Any, **keywords: Any) -> Report:
     if kernel is not None or args or keywords:
         found = inspection.inspect_call(kernel, args, keywords)
         return Report([collect.describe_kernel(found)], [], [found.usage])
-    logged = inspection.inspect_log()
+    logged = sorted(inspection.inspect_log(), key=lambda found: found.usage.instance.where)
     tapes = [collect.describe_tape(statistics) for statistics in dispatcher.log.tapes]
     return Report(collect.describe_program(logged), tapes, [found.usage for found in logged])

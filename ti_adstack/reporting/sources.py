@@ -19,7 +19,7 @@ def whole_name(name: str) -> str:
 def function_text(where: Location) -> str:
     """`where` is the function's first line, which is that of its first decorator."""
     for node in _statements(_text(where.file)):
-        if isinstance(node, ast.FunctionDef) and [*node.decorator_list, node][0].lineno == where.line:
+        if isinstance(node, ast.FunctionDef) and _first_line(node) == where.line:
             return textwrap.dedent("".join(linecache.getlines(where.file)[where.line - 1 : node.end_lineno])).rstrip()
     return where.text
 
@@ -32,6 +32,10 @@ def trip_expression(where: Location) -> str | None:
         if isinstance(node, ast.For) and node.lineno <= where.line <= (node.iter.end_lineno or 0):
             return ast.unparse(_count(node.iter))
     return None
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min((decorator.lineno for decorator in function.decorator_list), default=function.lineno)
 
 
 def _count(space: ast.expr) -> ast.expr:
@@ -53,6 +57,10 @@ def _extent(bounds: list[ast.expr]) -> ast.expr:
     start, end = bounds[0], bounds[-1]
     if len(bounds) == 1 or (isinstance(start, ast.Constant) and start.value == 0):
         return end
+    if isinstance(end, ast.BinOp) and isinstance(end.op, ast.Add):
+        for offset, rest in ((end.left, end.right), (end.right, end.left)):
+            if ast.dump(offset) == ast.dump(start):
+                return rest
     if isinstance(start, ast.UnaryOp) and isinstance(start.op, ast.USub):
         return ast.BinOp(end, ast.Add(), start.operand)
     return ast.BinOp(end, ast.Sub(), start)

@@ -38,26 +38,31 @@ def _kernel(kernel: facts.Kernel) -> Iterator[RenderableType]:
     yield _summary(wording.kernel_summary(kernel))
     if kernel.loops:
         yield _indented(_loops(kernel), above=1)
-    if kernel.hints:
-        table = _grid()
-        for hint in kernel.hints:
-            table.add_row(
-                _text(f"hint, {wording.place(hint.file, hint.line, kernel.file)}", "yellow"), _text(hint.message)
-            )
-        yield _indented(table, above=1)
+    # Sentences go below the table, whose columns would break them into a word a line.
+    notes = _grid()
+    for loop in kernel.loops:
+        notes.add_row(_place(loop, kernel), Text("\n").join([_text(loop.source, "bold"), _text(loop.reason)]))
+    for hint in kernel.hints:
+        notes.add_row(_place(hint, kernel), Text.assemble(("hint: ", "yellow"), _text(hint.message)))
+    if notes.rows:
+        yield _indented(notes, above=1)
 
 
 def _loops(kernel: facts.Kernel) -> Table:
     table = _table("loop", "trips", "chain depth", "strategy", "stack")
     for loop in kernel.loops:
         table.add_row(
-            _lines(_text(wording.place(loop.file, loop.line, kernel.file), "dim"), _text(loop.source)),
+            _place(loop, kernel),
             _text(wording.trips(loop)),
             _text("\n".join(wording.chains(loop))),
-            _lines(_text(wording.strategy(loop), f"bold {_COLOURS[loop.strategy]}"), _text(loop.reason)),
-            _text(wording.stacks(loop).replace(" (", "\n(")),
+            _text(wording.strategy(loop), _COLOURS[loop.strategy]),
+            _text(wording.stacks(loop)),
         )
     return table
+
+
+def _place(part: facts.Loop | facts.Hint, kernel: facts.Kernel) -> Text:
+    return _text(wording.place(part.file, part.line, kernel.file), "dim")
 
 
 def _tape(tape: facts.Tape, note: str) -> Iterator[RenderableType]:
@@ -99,10 +104,6 @@ def _table(*headings: str) -> Table:
 
 def _indented(table: Table, above: int = 0) -> Padding:
     return Padding(table, (above, 0, 0, 2), expand=False)
-
-
-def _lines(*lines: Text) -> Text:
-    return Text("\n").join(lines)
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -7,6 +7,7 @@ from ti_adstack.reporting import facts
 from ti_adstack.reporting.loops import STOCK_STACK_SIZE
 
 NOTHING_YET = "No kernel has been differentiated yet. Call ti_adstack.install() before the Tape or kernel.grad()."
+_UNKNOWN = "depends on data"
 
 
 def printable(text: object) -> str:
@@ -15,7 +16,7 @@ def printable(text: object) -> str:
 
 
 def size(count: int | None) -> str:
-    return "depends on data" if count is None else format_size(count)
+    return _UNKNOWN if count is None else format_size(count)
 
 
 def number(count: int | None) -> str:
@@ -33,12 +34,11 @@ def place(file: str | None, line: int | None, within: str | None = None) -> str:
 
 
 def trips(loop: facts.Loop) -> str:
-    count = number(loop.trips)
-    phrases = {"computed": count, "measured": f"{count} (measured)", "bound": f"at most {count}"}
-    phrase = phrases.get(loop.trips_basis, "depends on data")
-    if loop.trip_expression in (None, str(loop.trips)):
-        return phrase
-    return f"{loop.trip_expression}{' =' if loop.trips_basis == 'computed' else ':'} {phrase}"
+    count, expression = number(loop.trips), loop.trip_expression
+    if loop.trips_basis == "computed":
+        return count if expression in (None, str(loop.trips)) else f"{expression} = {count}"
+    phrase = {"measured": f"up to {count}, measured", "bound": f"at most {count}"}.get(loop.trips_basis, _UNKNOWN)
+    return phrase if expression is None or expression.isdigit() else f"{expression}: {phrase}"
 
 
 def chains(loop: facts.Loop) -> list[str]:
@@ -64,7 +64,7 @@ def stock_need(kernel: facts.Kernel) -> str:
         return f"no ad_stack_size is known to be enough; its default of {STOCK_STACK_SIZE} may overflow"
     if not kernel.native_ad_stack_size:
         return "no inner loop, so no stack to size"
-    verdict = "would overflow" if kernel.native_default_overflows else "would do"
+    verdict = "would overflow" if kernel.native_default_overflows else "is large enough"
     return f"needs ad_stack_size={kernel.native_ad_stack_size}; its default of {STOCK_STACK_SIZE} {verdict}"
 
 
