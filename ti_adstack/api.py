@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ti_adstack import options as known_options
-from ti_adstack.host import hooks, kernels
+from ti_adstack.host import derivatives, hooks, kernels
 from ti_adstack.runtime.dispatch import dispatcher
 
 
@@ -46,8 +46,8 @@ def custom_derivative(function: Any) -> Callable[[Any], Any]:
     target = kernels.unwrap_function(function)
 
     def decorate(derivative: Any) -> Any:
-        kernels.unwrap_function(derivative)
-        target.adstack_derivative = derivative
+        derivatives.give_rule(target, derivative)
+        dispatcher.forget_kernels()
         return derivative
 
     return decorate

@@ -26,6 +26,8 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
         if inline_real_functions:
             patches.around(kernel_impl.Func, "__call__", _inlined)
         yield recorder.trace
+    except TaichiCompilationError as error:
+        raise derivatives.mistake_behind(error) or error from None
     finally:
         patches.undo()
 
