@@ -1,0 +1,197 @@
+import gc
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import taichi as ti
+
+import ti_adstack
+from ti_adstack import torch_function
+
+torch = pytest.importorskip("torch")
+
+F64 = {"default_fp": ti.f64}
+Array = ti.types.ndarray()
+
+
+def leaf(*shape):
+    return torch.rand(shape, dtype=torch.float64, generator=torch.manual_seed(sum(shape))).add(0.2).requires_grad_()
+
+
+@ti.kernel
+def multiply(a: Array, b: Array, out: Array, gain: float):
+    for index in ti.grouped(out):
+        out[index] = gain * a[index] * ti.sin(b[index])
+
+
+@ti.kernel
+def iterate_in_place(x: Array, trips: Array, total: Array, count: ti.types.ndarray(ti.i32)):
+    for i in x:
+        for _ in range(trips[i]):
+            x[i] = ti.sin(x[i]) + 0.5 * x[i] ** 2
+        total[None] += x[i] ** 2
+        count[0] += trips[i]
+
+
+@ti.kernel
+def normalise(x: Array, out: Array, total: Array):
+    for i in x:
+        out[i] = ti.exp(x[i])
+        total[None] += ti.exp(x[i])
+    for i in x:
+        out[i] = out[i] / total[None]
+
+
+@ti.kernel
+def dropout(x: Array, out: Array):
+    for i in x:
+        out[i] = x[i] * ti.random()
+
+
+@pytest.fixture(params=["llvm", "taichi", "not installed"])
+def each_setting(start, request):
+    start(F64, backend="taichi" if request.param == "taichi" else "auto")
+    if request.param == "not installed":
+        ti_adstack.uninstall()
+
+
+def test_passes_torchs_gradcheck_with_writes_in_place_and_integers(each_setting):
+    function, x, trips = torch_function(iterate_in_place), leaf(4), torch.arange(4, dtype=torch.int32)
+    before = x.detach().clone()
+    assert torch.autograd.gradcheck(lambda x, total: function(x, trips, total, 1)[:2], (x, leaf()))
+    result, total, count = function(x, trips, (), 1)
+    assert torch.equal(x, before)
+    assert count.tolist() == [6] and count.dtype == torch.int32 and not count.requires_grad
+    torch.testing.assert_close(total, result.square().sum())
+
+
+def test_results_that_the_kernel_reads_back(start):
+    start(F64)
+    x = leaf(5)
+    result, _ = torch_function(normalise)(x, x.shape, ())
+    torch.testing.assert_close(*(torch.autograd.grad(y[1], x) for y in (result, x.softmax(0))))
+
+
+def test_matches_torch_for_views_shared_inputs_and_a_second_backward(start):
+    start(F64)
+    function = torch_function(multiply)
+
+    def gradients(multiply):
+        a, b, constant = leaf(3, 4), leaf(3), leaf(4, 3).detach()
+        hidden = multiply(a.T, b.expand(4, 3), 2.0)
+        loss = multiply(hidden, hidden, 1.5).T.mul(a).sum() + multiply(a, a, 1).sum()
+        loss = loss + multiply(constant, hidden, torch.tensor(3.0)).sum() + multiply(a[:, ::2], a[:, 1::2], 1).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        assert constant.grad is None
+        return loss, a.grad, b.grad
+
+    torch.testing.assert_close(
+        gradients(lambda a, b, gain: function(a, b, gain=gain, out=a.shape)),
+        gradients(lambda a, b, gain: gain * a * b.sin()),
+    )
+
+
+def test_each_forward_call_keeps_its_own_draws(each_setting):
+    function, x = torch_function(dropout), leaf(6)
+    first, second = function(x, 6), function(x, x)
+    seed = torch.ones_like(x)
+    torch.autograd.backward([first, second], [seed, seed])
+    assert not torch.allclose(first, second)
+    assert seed.eq(1).all()
+    torch.testing.assert_close(x.grad, (first + second) / x)
+
+
+def test_method_over_vector_elements_in_f32(start):
+    start()
+
+    @ti.data_oriented
+    class Spring:
+        def __init__(self):
+            self.rest = ti.field(float, ())
+
+        @ti.kernel
+        def pull(self, x: ti.types.ndarray(ti.math.vec3, 1), force: ti.types.ndarray(ti.math.vec3, 1)):
+            for i in x:
+                force[i] = x[i] * (x[i].norm() - self.rest[None])
+
+    spring, x = Spring(), leaf(5, 3).detach().float().requires_grad_()
+    spring.rest[None] = 0.5
+    function = torch_function(spring.pull)
+    results = function(x, x.shape), x * (x.norm(dim=1, keepdim=True) - 0.5)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in results))
+    with torch.no_grad():
+        torch.testing.assert_close(function(x, x.shape), results[1])
+    assert function(x[:0], (0, 3)).shape == (0, 3)
+
+
+def test_torch_sees_which_tensors_the_gradient_needs(start):
+    start(F64)
+    function, a = torch_function(multiply), leaf(3)
+    hidden = a * 1
+    result = function(hidden, a, 3, 1.0)
+    result.mul_(2).sum().backward(retain_graph=True)
+    torch.testing.assert_close(a.grad, 2 * (a.sin() + a * a.cos()))
+    hidden.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_inputs_are_not_copied_and_are_freed_by_backward(start):
+    start(F64)
+    hidden, saved = leaf(3) * 1, []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.data_ptr()) or tensor, lambda t: t
+    ):
+        result = torch_function(multiply)(hidden, hidden, 3, 1.0)
+    assert set(saved) == {hidden.data_ptr()}
+    storage = weakref.ref(hidden.untyped_storage())
+    del hidden
+    assert storage() is not None
+    result.sum().backward()
+    gc.collect()
+    assert storage() is None
+
+
+def test_refusals(start):
+    start(F64)
+    function, x, weights = torch_function(multiply), leaf(3), ti.field(float, 3, needs_grad=True)
+
+    @ti.kernel
+    def weigh(x: Array, out: Array):
+        for i in x:
+            out[i] = weights[i] * x[i]
+
+    def refusal(call):
+        with pytest.raises(ti_adstack.AdstackError) as raised:
+            call()
+        assert raised.value.where.file == __file__
+        return raised.value.reason
+
+    assert "second derivative" in refusal(lambda: torch.autograd.grad(function(x, x, 3, 1)[0], x, create_graph=True))
+    assert "`gain` of `multiply` is passed by value" in refusal(lambda: function(x, x, 3, leaf()))
+    assert "`b` of `multiply` is an array" in refusal(lambda: function(x, [1.0, 2.0, 3.0], 3, 1))
+    assert "field `weights`" in refusal(lambda: torch_function(weigh)(x, 3))
+    result = function(x, x, 3, 1)
+    start(F64)
+    assert "ti.init or ti.reset" in refusal(result.sum().backward)
+
+
+def test_missing_torch_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ti_adstack.AdstackError, match=r"ti_adstack\[torch\]"):
+        torch_function(multiply)
+
+
+def test_importing_the_package_leaves_torch_alone():
+    subprocess.run([sys.executable, "-c", "import sys, ti_adstack; sys.exit('torch' in sys.modules)"], check=True)
+
+
+def test_training_example_learns():
+    example = Path(__file__).resolve().parents[2] / "examples" / "torch_training.py"
+    done = subprocess.run([sys.executable, example, "--small"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if ": loss" in line]
+    assert losses[-1] < losses[0] / 20

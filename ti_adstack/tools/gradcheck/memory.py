@@ -1,0 +1,150 @@
+"""The memory that a check has met: its names, its values as float64, and what to put back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import taichi as ti
+
+from ti_adstack.errors import LimitError
+from ti_adstack.host import arrays, fields, kernels, state
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.ir.types import BY_NAME
+from ti_adstack.passes.analysis import boxes
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.runtime.stores import Store, Stores, restore_all, slices
+from ti_adstack.runtime.tape.regions import Snapshot
+
+# A sparse field is read as a dense array.
+_MOST_SPARSE_ELEMENTS = 2**27
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.stores = Stores(state.device().is_cpu)
+        self.gradients: dict[Store, Store] = {}
+        self.is_busy = False  # the launches and accesses of the moment are the check's own
+        self.ignores_new_arrays = False  # once the function is known: each run makes its temporaries anew
+        self._originals = Snapshot(self.stores)
+        self._changed: set[Store] = set()  # since the last `restore`
+        self._array_names: dict[Store, str] = {}
+        self._tensors_without_gradient: list[Any] = []
+
+    @contextlib.contextmanager
+    def privately(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            with kernels.unobserved():
+                yield
+        finally:
+            self.is_busy = was_busy
+
+    def meet(self, buffer: Buffer, array: arrays.Array | None, may_change: bool) -> Store:
+        """Keep the present values of whatever the user's code, or the check itself, may change."""
+        if array and self.ignores_new_arrays and not self.stores.get(array.key):
+            return Store(buffer, array, self.stores.is_cpu)
+        store = self.stores.of(buffer, array)
+        if array and buffer.name:
+            self._array_names.setdefault(store, buffer.name)
+        if buffer.grad and store not in self.gradients:
+            self._meet_gradient(store, buffer.grad)
+        if may_change:
+            self._changed.add(store)
+            if buffer.structure:
+                self._changed.add(self.stores.of(buffer.structure))
+        if (may_change or store in self.gradients) and store not in self._originals.covered:
+            if buffer.structure:
+                self.meet(buffer.structure, None, may_change=True)
+            with self.privately():
+                self._originals.save(store, store.whole)
+            for field in self.stores.below(store) if store.is_structure else ():
+                self.meet(field.buffer, None, may_change=True)
+        return store
+
+    def meet_object(self, memory: Any) -> list[Store]:
+        """The stores of a field, an ndarray or a tensor."""
+        if isinstance(memory, ti.StructField):
+            return [store for key in memory.keys for store in self.meet_object(memory.get_member_field(key))]
+        if isinstance(memory, ti.Field):
+            state.runtime().materialize()
+            return [self.meet(buffer, None, may_change=True) for buffer in fields.buffers_of(memory)]
+        array = arrays.describe(memory, self.stores.is_cpu)
+        type = BY_NAME[_scalar_name(memory.dtype)] if array.is_external else state.ir_type(memory.dtype)
+        buffer = Buffer("", type, (), "array")
+        if getattr(memory, "requires_grad", False) or getattr(memory, "grad", None) is not None:
+            buffer.grad = Buffer("", type, (), "array", is_gradient=True)
+        return [self.meet(buffer, array, may_change=True)]
+
+    def _meet_gradient(self, store: Store, buffer: Buffer) -> None:
+        array = None
+        if store.array:
+            owner = store.array.owner
+            if getattr(owner, "requires_grad", False) and owner.grad is None:
+                self._tensors_without_gradient.append(owner)
+            if (gradient := arrays.gradient_of(owner)) is None:
+                return
+            array = arrays.describe(gradient, self.stores.is_cpu)
+        self.gradients[store] = self.stores.of(buffer, array)
+        self.meet(buffer, array, may_change=True)
+
+    def name(self, store: Store) -> str:
+        return self._array_names.get(store) or store.buffer.name
+
+    def read(self, store: Store, box: Box | None = None) -> np.ndarray:
+        where = slices(store.whole if box is None else box)
+        if store.view is not None:
+            return np.array(store.view[where], np.float64)
+        if store.array and store.array.is_external:
+            return np.array(store.read(store.whole)[where], np.float64)
+        with self.privately():
+            return np.array(self._owner(store).to_numpy()[where], np.float64)
+
+    def write(self, store: Store, values: np.ndarray | float) -> None:
+        """Of a sparse field, only the active cells are written."""
+        shape = [end for _, end in store.whole]
+        self._changed.add(store)
+        if store.view is not None or (store.array and store.array.is_external):
+            store.write(store.whole, np.full(shape, values, store.buffer.type.numpy))
+        else:
+            with self.privately():
+                self._owner(store).from_numpy(np.full(shape, values, store.buffer.type.numpy))
+
+    def clear(self, store: Store) -> None:
+        if store.array or store.view is not None:
+            self.write(store, 0.0)
+        else:
+            self._changed.add(store)
+            with self.privately():
+                store.buffer.handle.field.fill(0)
+
+    def restore(self) -> None:
+        changed, self._changed = self._changed, set()
+        # Putting cells back can drop the values in them.
+        changed.update([field for store in changed if store.is_structure for field in self.stores.below(store)])
+        with self.privately():
+            restore_all([(store, saved) for store, _, saved in self._originals.pieces if store in changed])
+
+    def release(self) -> None:
+        with self.privately():
+            self._originals.restore()
+        for tensor in self._tensors_without_gradient:
+            tensor.grad = None
+
+    def _owner(self, store: Store) -> Any:
+        if store.array:
+            return store.array.owner
+        if store.buffer.container and boxes.volume(store.whole) > _MOST_SPARSE_ELEMENTS:
+            raise LimitError(
+                f"the sparse field `{self.name(store)}` spans more than {_MOST_SPARSE_ELEMENTS:,} elements, "
+                "which is more than gradcheck can read.",
+                kernels.calling_line(),
+                "Check the same kernels on a smaller grid.",
+            )
+        return store.buffer.handle.field
+
+
+def _scalar_name(dtype: Any) -> str:
+    """`f32` for numpy's or torch's `float32`."""
+    name = str(dtype).removeprefix("torch.")
+    return name[0] + name.lstrip("floatuin")

@@ -1,0 +1,121 @@
+"""Runs the user's function under a Tape, again and again from the same memory and with the same random draws."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import taichi as ti
+
+from ti_adstack.errors import AdstackError, Location
+from ti_adstack.host import kernels, observation
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.ir.types import Type
+from ti_adstack.passes.analysis import boxes
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.runtime.instance import Instance
+from ti_adstack.runtime.launch import Launch, Seeds
+from ti_adstack.runtime.stores import Store
+from ti_adstack.runtime.tape.regions import Region
+from ti_adstack.tools.gradcheck.memory import Memory
+
+
+@dataclasses.dataclass
+class Call:
+    """A kernel or a block, as the Tape sees it."""
+
+    callee: observation.Callee
+    where: Location | None
+    reads: Region = dataclasses.field(default_factory=Region)  # of values that were there before the call
+    writes: Region = dataclasses.field(default_factory=Region)
+
+
+class Watcher:
+    """What one run is for. Boundary k comes before call k, and the last one after all calls."""
+
+    def on_the_way_up(self, boundary: int) -> None:
+        pass
+
+    def on_the_way_down(self, boundary: int) -> None:
+        pass
+
+    def before_read(self, store: Store, box: Box) -> None:
+        pass
+
+
+class Runner:
+    def __init__(self, function: Callable[[], Any], memory: Memory, loss: Store | None) -> None:
+        self.function, self.memory, self.loss = function, memory, loss
+        self.types: set[Type] = set()  # in which gradients are computed
+        self.kernels: set[Any] = set()
+        self.count = 0
+        self._calls: list[Call] = []
+        self._watcher = Watcher()
+        self._is_descending = False
+        self._unused_loss = ti.ndarray(ti.f32, 1, needs_grad=True)
+
+    def run(self, watcher: Watcher, inputs: Mapping[Store, np.ndarray], backward: bool = False) -> list[Call]:
+        memory = self.memory
+        memory.restore()
+        for store, values in inputs.items():
+            memory.write(store, values)
+        for store in [*(memory.gradients.values() if backward else ()), *([self.loss] if self.loss else ())]:
+            memory.clear(store)
+        dispatcher.registry.seeds = Seeds()
+        self._calls, self._watcher, self._is_descending = [], watcher, False
+        self.count += 1
+        tape = observation.MarkedTape(self._before_call, self._unused_loss, backward)
+        with observation.observed_by(self), tape:
+            self.function()
+            watcher.on_the_way_up(len(self._calls))
+            self._is_descending = True
+        return self._calls
+
+    def _before_call(self, callee: observation.Callee) -> Callable[[], None]:
+        boundary, watcher = len(self._calls), self._watcher
+        watcher.on_the_way_up(boundary)
+        self._calls.append(Call(callee, kernels.calling_line()))
+        return lambda: watcher.on_the_way_down(boundary)
+
+    def before_access(self, memory: Any) -> None:
+        if not self.memory.is_busy:
+            self.memory.meet_object(memory)
+
+    def before_launch(self, kernel: Any, args: tuple) -> None:
+        if self.memory.is_busy:
+            return
+        instance = dispatcher.instance_for(kernel, args)
+        if instance.capture(args).may_differ_on_replay and not instance.has_run:
+            instance.options = dataclasses.replace(instance.options, deterministic=True)
+        if not kernels.is_taichis_own(kernel):
+            self.kernels.add(kernel)
+        reads, writes = self._touched(instance, args)
+        if self._is_descending or not self._calls:
+            return
+        call = self._calls[-1]
+        for store, box in reads:
+            self._watcher.before_read(store, box)
+            call.reads.add((store, piece, None) for piece in boxes.without([box], call.writes.get(store, ())))
+        call.writes.add((store, box, None) for store, box in writes)
+
+    def _touched(self, instance: Instance, args: tuple) -> tuple[list[tuple[Store, Box]], list[tuple[Store, Box]]]:
+        """Adding to an element does not count as reading it."""
+        assert instance.trace
+        try:
+            launch = Launch(instance, args)
+        except AdstackError:  # it may yet be under `no_grad`
+            found: dict[Buffer, Any] = {**instance.trace.fields, **instance.bind(args)[1]}
+            stores = [self.memory.meet(buffer, array, may_change=True) for buffer, array in found.items()]
+            everything = [(store, store.whole) for store in stores]
+            return everything, everything
+        model, footprint = launch.case.model, launch.case.footprint
+        loaded = launch.case.remember(
+            (Runner,), lambda: {op.buffer for op in model.activity.around if op.kind in ("load", "atomic")}
+        )
+        self.types |= launch.case.remember((Type,), lambda: {value.type for value in model.activity.useful})
+        reads, writes = (
+            [(buffer, self.memory.meet(buffer, launch.array_of(buffer), may_change), box) for buffer, box, _ in parts]
+            for parts, may_change in ((footprint.reads, False), (footprint.writes, True))
+        )
+        return [(store, box) for buffer, store, box in reads if buffer in loaded], [part[1:] for part in writes]

@@ -1,0 +1,162 @@
+"""A kernel over ndarrays as a node of torch's autograd graph. This is the only module that imports torch.
+
+The kernel sees detached aliases of the user's tensors, whose gradients are ours alone. So nothing is added to a
+user's `.grad` except by torch, which is what keeps a gradient from being counted twice.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import taichi as ti
+import torch
+
+from ti_adstack.backends.interface import Memory
+from ti_adstack.errors import AdstackError, UnsupportedError
+from ti_adstack.host import arrays, kernels, state
+from ti_adstack.runtime.backward import Backward
+from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.runtime.launch import Launch
+from ti_adstack.tools.torch_function import BridgedKernel
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    bridged: BridgedKernel
+    args: tuple  # with None in place of each tensor
+    positions: Sequence[int]  # of the tensors
+    written: Sequence[int]
+    fresh: Sequence[int]  # zeros that the bridge made, which nobody else holds
+    is_differentiated: bool
+
+
+def call(bridged: BridgedKernel, given: tuple) -> Any:
+    args = list(given)
+    for k, value in enumerate(args):
+        if k not in bridged.array_positions and isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                fix = "Declare it as ti.types.ndarray(ndim=0), or pass tensor.detach()."
+                raise bridged.bad_argument(k, "is passed by value, so it can have no gradient", fix)
+            args[k] = value.tolist()
+    tensors = [args[k] for k in bridged.array_positions if isinstance(args[k], torch.Tensor)]
+    fresh = [k for k in bridged.array_positions if not isinstance(args[k], torch.Tensor)]
+    device = _kernel_device(tensors)
+    home = tensors[0].device if tensors else device
+    for k in bridged.array_positions:
+        args[k] = _zeros(bridged, k, args[k], tensors, device) if k in fresh else args[k].to(device)
+
+    inputs = {k: args[k] for k in bridged.array_positions}
+    written = bridged.written(tuple(inputs[k].detach() if k in inputs else value for k, value in enumerate(args)))
+    is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    scalars = tuple(None if k in inputs else value for k, value in enumerate(args))
+    request = _Request(bridged, scalars, bridged.array_positions, written, fresh, is_differentiated)
+    results = tuple(result.to(home) for result in _Kernel.apply(request, *inputs.values()))
+    return results[0] if len(results) == 1 else results
+
+
+def _kernel_device(tensors: Sequence[torch.Tensor]) -> torch.device:
+    if state.device().name != "cuda" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cuda"))
+
+
+def _zeros(
+    bridged: BridgedKernel, position: int, shape: Any, tensors: Sequence[torch.Tensor], device: torch.device
+) -> torch.Tensor:
+    shape = (shape,) if isinstance(shape, int) else shape
+    if not isinstance(shape, tuple) or not all(isinstance(extent, int) and extent >= 0 for extent in shape):
+        fix = "Pass a torch tensor, or a shape such as (n, 3) for an array of zeros."
+        raise bridged.bad_argument(position, f"is an array, and got a {type(shape).__name__}", fix)
+    if declared := bridged.declared_type(position):
+        return torch.zeros(shape, dtype=getattr(torch, declared.numpy.name), device=device)
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, request: _Request, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given, aliases = dict(zip(request.positions, tensors, strict=True)), {}
+        for (k, tensor), needs_gradient in zip(given.items(), ctx.needs_input_grad[1:], strict=True):
+            is_copied = k in request.written and k not in request.fresh
+            alias = _packed(tensor, is_copied)
+            has_gradient = needs_gradient or (k in request.written and tensor.is_floating_point())
+            aliases[k] = alias.requires_grad_(request.is_differentiated and has_gradient)
+        args = tuple(aliases.get(k, value) for k, value in enumerate(request.args))
+        launch = Launch(request.bridged.instance(args), args, taped=request.is_differentiated)
+        positions = request.bridged.positions_of(launch.instance)
+        for buffer, k in positions.items():
+            # Taichi's own launch would allocate gradients that it never uses.
+            aliases[k].requires_grad_(launch.runs_forward and buffer.grad is not None)
+        _in_step_with_torch(tensors, lambda: launch.forward(dispatcher.registry.seeds))
+
+        results = {k: aliases[k].detach() for k in request.written}
+        if request.is_differentiated:
+            footprint = launch.case.footprint
+            needed = {positions[part.buffer]: None for part in footprint.needs_on_exit if part.buffer in positions}
+            kept = {k: results.get(k, given[k]) for k in needed}
+            for k in (positions[part.buffer] for part in footprint.needs_on_entry):
+                kept[k] = torch.zeros_like(given[k]) if k in request.fresh else given[k]
+            ctx.save_for_backward(*kept.values())
+            ctx.kept, ctx.request, ctx.launch, ctx.runtime = list(kept), request, launch, state.runtime()
+            ctx.layouts = {k: (alias.shape, alias.dtype, alias.device) for k, alias in aliases.items()}
+            ctx.mark_non_differentiable(*(result for result in results.values() if not result.is_floating_point()))
+            # Only torch holds tensors from here on, so it frees them, and sees if they are modified.
+            launch.args, launch.arrays = (), {}
+            launch.bindings = {key: value for key, value in launch.bindings.items() if not isinstance(value, Memory)}
+        return tuple(results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        request, launch = ctx.request, copy.copy(ctx.launch)
+        _require_first_order(launch, ctx.runtime)
+        kept = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+        seeded = dict(zip(request.written, seeds, strict=True))
+        launch.bindings, launch.arrays, aliases = dict(launch.bindings), {}, {}
+        for buffer, k in request.bridged.positions_of(launch.instance).items():
+            shape, dtype, device = ctx.layouts[k]
+            alias = aliases[k] = _packed(kept[k]) if k in kept else torch.empty(shape, dtype=dtype, device=device)
+            if buffer.grad:
+                # The adjoint of a store clears its gradient, and a seed may be shared or broadcast.
+                alias.grad = _packed(seeded[k], is_copied=True) if k in seeded else torch.zeros_like(alias)
+            array = launch.arrays[buffer] = arrays.describe(alias, launch.instance.device.is_cpu)
+            launch.bindings[buffer] = Memory(array.owner, array.start)
+        launch.args = tuple(aliases.get(k, value) for k, value in enumerate(request.args))
+        _in_step_with_torch(seeds, lambda: _run_adjoint(launch))
+        wanted = zip(request.positions, ctx.needs_input_grad[1:], strict=True)
+        return None, *(aliases[k].grad if needs_gradient else None for k, needs_gradient in wanted)
+
+
+def _packed(tensor: torch.Tensor, is_copied: bool = False) -> torch.Tensor:
+    alias = tensor.detach().resolve_neg()
+    return alias.clone(memory_format=torch.contiguous_format) if is_copied else alias.contiguous()
+
+
+def _require_first_order(launch: Launch, runtime: Any) -> None:
+    instance = launch.instance
+    if torch.is_grad_enabled():
+        reason = f"`{instance.name}` has no second derivative, and this backward pass has create_graph=True."
+        raise UnsupportedError(reason, instance.where, "Leave create_graph out, or write this step in torch.")
+    if runtime is not state.runtime():
+        reason = f"ti.init or ti.reset was called between the forward and backward passes of `{instance.name}`."
+        raise AdstackError(reason, instance.where, "Call backward() first.")
+
+
+def _run_adjoint(launch: Launch) -> None:
+    backward = Backward(launch, launch.instance.options.budget)
+    backward.compile()
+    backward.count_trips()
+    backward.require_fit()
+    backward.run()
+    dispatcher.log.note(backward)
+
+
+def _in_step_with_torch(tensors: Sequence[torch.Tensor], run: Any) -> None:
+    """Taichi and torch each have a CUDA stream of their own."""
+    if device := next((tensor.device for tensor in tensors if tensor.is_cuda), None):
+        torch.cuda.current_stream(device).synchronize()
+    with kernels.unobserved():
+        run()
+    if not state.device().is_cpu:
+        ti.sync()
