@@ -8,6 +8,7 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Param, Value
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.randomness import SEEDS
 
 Interval = tuple[int, int]  # both ends included
 
@@ -24,9 +25,10 @@ class Intervals:
         asked = [value for op in accesses for value in (*op.indices, *op.buffer.shape)]
         asked += [flow.extent_of(index) for op in affine.around for index in flow.indices_of(op)]
         relevant = flow.closure(asked, self._operands)
-        self.params = {value for value in relevant if isinstance(value, Param)}
+        # The seeds of ti.random are new at every launch, so what follows from them counts as data.
+        self.params = {value for value in relevant if isinstance(value, Param)}.difference(SEEDS)
         self._launch_dependent: dict[Value, None] = {}
-        self._unpredictable: set[Value] = set()
+        self._unpredictable: set[Value] = set(SEEDS)
         for value in filter(relevant.__contains__, _in_order_of_evaluation(affine)):
             self._known[value] = self._evaluate(value)
             operands = self._operands(value)
