@@ -5,6 +5,7 @@ difference is then dropped, so the gradient stays finite, and it stays exact for
 on the rotation U V^T.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,7 @@ Values = Sequence[Value]
 
 # Two values coincide if they differ by less than this many units of rounding.
 _COINCIDENCE = 16
+_JACOBI_SWEEPS = 8
 
 
 def _matrices(values: Values, size: int) -> list[Matrix]:
@@ -42,22 +44,32 @@ def _flat(a: Matrix) -> list[Value]:
     return [entry for row in a for entry in row]
 
 
+def _largest(b: Builder, values: Values) -> Value:
+    return functools.reduce(functools.partial(b, "max"), [b("abs", value) for value in values])
+
+
+def _is_noise(b: Builder, value: Value, magnitude: Value) -> Value:
+    return b("le", b("abs", value), b("mul", magnitude, _COINCIDENCE * float(np.finfo(value.type.numpy).eps)))
+
+
 def _over(b: Builder, numerator: Value, gap: Value, magnitude: Value) -> Value:
-    tolerance = b("mul", magnitude, _COINCIDENCE * float(np.finfo(gap.type.numpy).eps))
-    return b("select", b("le", b("abs", gap), tolerance), 0, b("div", numerator, gap))
+    return b("select", _is_noise(b, gap, magnitude), 0, b("div", numerator, gap))
 
 
 def _svd(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> list[Value]:
     size = math.isqrt(len(matrix))
     (u, sigma, v), (du, dsigma, dv) = _matrices(factors, size), _matrices(adjoints, size)
     left, right = _product(b, _transposed(u), du), _product(b, _transposed(v), dv)
+    # Even a small singular value is only as accurate as the largest.
+    magnitude, largest_turn = _largest(b, [sigma[k][k] for k in range(size)]), _largest(b, _flat(left))
 
     def entry(i: int, j: int) -> Value:
         if i == j:
             return dsigma[i][i]
         p, q = b("sub", left[i][j], left[j][i]), b("sub", right[i][j], right[j][i])
-        magnitude = b("add", b("abs", sigma[i][i]), b("abs", sigma[j][j]))
-        stretch = _over(b, b("add", p, q), b("sub", sigma[j][j], sigma[i][i]), magnitude)
+        # For a function of U V^T, p + q is only rounding, which a small gap would magnify.
+        shear = b("select", _is_noise(b, b("add", p, q), largest_turn), 0, b("add", p, q))
+        stretch = _over(b, shear, b("sub", sigma[j][j], sigma[i][i]), magnitude)
         rotation = _over(b, b("sub", p, q), b("add", sigma[j][j], sigma[i][i]), magnitude)
         return b("mul", b("add", stretch, rotation), 0.5)
 
@@ -88,19 +100,43 @@ def _polar(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> lis
     return _flat(_product(b, r, _build(3, entry)))
 
 
+def _eigenvectors(b: Builder, a: Matrix) -> Matrix:
+    """As columns, in Taichi's order: by falling eigenvalue in 2D, and by rising eigenvalue in 3D."""
+    if len(a) == 2:
+        angle = b("mul", b("atan2", b("add", a[0][1], a[1][0]), b("sub", a[0][0], a[1][1])), 0.5)
+        cosine, sine = b("cos", angle), b("sin", angle)
+        return [[cosine, b("neg", sine)], [sine, cosine]]
+    # No eigenvalue of 3 I - A / max|A| is negative, so its singular vectors are eigenvectors.
+    magnitude = _largest(b, _flat(a))
+    scale = b("select", b("eq", magnitude, 0), 0, b("div", 1, magnitude))
+    shifted = _build(3, lambda i, j: b("sub", 3 * (i == j), b("mul", a[i][j], scale)))
+    return _matrices(b.pure("svd", _flat(shifted), [scale.type] * 21, _JACOBI_SWEEPS)[9:18], 3)[0]
+
+
 def _sym_eig(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> list[Value]:
     """The gradient is symmetric, as the input is taken to be."""
     size = math.isqrt(len(matrix))
     [q], [dq] = _matrices(factors[size:], size), _matrices(adjoints[size:], size)
-    turn = _product(b, _transposed(q), dq)
 
-    def entry(i: int, j: int) -> Value:
-        if i == j:
-            return adjoints[i]
-        magnitude = b("add", b("abs", factors[i]), b("abs", factors[j]))
-        return b("mul", _over(b, b("sub", turn[i][j], turn[j][i]), b("sub", factors[j], factors[i]), magnitude), 0.5)
+    def turned_back(vectors: Matrix, off_diagonal: Callable[[int, int], Value]) -> list[Value]:
+        middle = _build(size, lambda i, j: adjoints[i] if i == j else off_diagonal(i, j))
+        return _flat(_product(b, _product(b, vectors, middle), _transposed(vectors)))
 
-    return _flat(_product(b, _product(b, q, _build(size, entry)), _transposed(q)))
+    def of_values() -> list[Value]:
+        # Taichi's eigenvectors are NaN or wrong for many diagonal matrices whose eigenvalues it gets right.
+        [a] = _matrices([b.cast(entry, factors[0].type) for entry in matrix], size)
+        return turned_back(_eigenvectors(b, a), lambda i, j: const(factors[0].type, 0))
+
+    def of_both() -> list[Value]:
+        turn, magnitude = _product(b, _transposed(q), dq), _largest(b, factors[:size])
+
+        def entry(i: int, j: int) -> Value:
+            spin = b("mul", b("sub", turn[i][j], turn[j][i]), 0.5)
+            return _over(b, spin, b("sub", factors[j], factors[i]), magnitude)
+
+        return turned_back(q, entry)
+
+    return b.branch(b.all([b("eq", entry, 0) for entry in _flat(dq)]), of_values, of_both)
 
 
 RULES = {"svd": _svd, "polar": _polar, "sym_eig": _sym_eig}
