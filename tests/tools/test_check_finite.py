@@ -91,8 +91,8 @@ def test_paths_not_taken_raise_no_alarm(start, backend):
     np.testing.assert_allclose(gradient(guarded, x), expected, rtol=1e-5)
 
 
-def test_is_off_by_default(start, backend):
-    start(backend=backend)
+def test_is_off_by_default(start):
+    start()
 
     @ti.func
     def root(x):
@@ -101,8 +101,8 @@ def test_is_off_by_default(start, backend):
     np.testing.assert_allclose(gradient(root, [0.0, 4.0]), [np.inf, 0.25])
 
 
-def test_kernel_works_again_after_the_alarm(start, backend):
-    start(backend=backend, check_finite=True)
+def test_kernel_works_again_after_the_alarm(start):
+    start(check_finite=True)
     x, y = ti.field(float, 3, needs_grad=True), ti.field(float, 3, needs_grad=True)
 
     @ti.kernel

@@ -281,9 +281,9 @@ def test_sparse_fields(start):
     start()
     x, y, loss = ti.field(float), ti.field(float), field()
     blocks = [ti.root.pointer(ti.i, 8) for _ in range(2)]
-    blocks[0].dense(ti.i, 4).place(x), blocks[1].dense(ti.i, 4).place(y)
+    blocks[0].dense(ti.i, 2).place(x), blocks[1].dense(ti.i, 2).place(y)
     ti.root.lazy_grad()
-    for i in range(8, 12):
+    for i in (10, 11):
         x[i] = i / 10
     right, wrong = sine_block(x, y), sine_block(x, y, 1.1, 10)
 
@@ -297,7 +297,7 @@ def test_sparse_fields(start):
     assert gradcheck(lambda: (right(), add_squares(y, loss)), loss=loss)
     assert "`x[10]`" in failure(lambda: (wrong(), add_squares(y, loss)), loss=loss).reason
     assert [active_blocks(block) for block in blocks] == [1, 0]
-    np.testing.assert_allclose(x.to_numpy()[8:12], [0.8, 0.9, 1.0, 1.1])
+    np.testing.assert_allclose(x.to_numpy()[8:12], [0, 0, 1.0, 1.1])
 
 
 @pytest.mark.parametrize("kind", ["ndarray", "tensor"])

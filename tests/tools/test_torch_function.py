@@ -67,6 +67,14 @@ def test_passes_torchs_gradcheck_with_writes_in_place_and_integers(each_setting)
     torch.testing.assert_close(total, result.square().sum())
 
 
+def test_native_strategy_with_saved_tensors_that_move(start):
+    start(F64, strategy="native")
+    a, b = leaf(3), leaf(3)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        result = torch_function(multiply)(2 * a, b, 3, 1.5)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (a, b)) for y in (result, 3 * a * b.sin())))
+
+
 def test_results_that_the_kernel_reads_back(start):
     start(F64)
     x = leaf(5)

@@ -118,6 +118,7 @@ class _Kernel(torch.autograd.Function):
             shape, dtype, device = ctx.layouts[k]
             alias = aliases[k] = _packed(kept[k]) if k in kept else torch.empty(shape, dtype=dtype, device=device)
             if buffer.grad:
+                alias.requires_grad_()  # or Taichi's own adjoint, where it serves, takes the array for a constant
                 # The adjoint of a store clears its gradient, and a seed may be shared or broadcast.
                 alias.grad = _packed(seeded[k], is_copied=True) if k in seeded else torch.zeros_like(alias)
             array = launch.arrays[buffer] = arrays.describe(alias, launch.instance.device.is_cpu)
