@@ -15,6 +15,7 @@ from taichi.lang import impl
 from taichi.lang.ast.ast_transformer_utils import ASTTransformerContext
 
 from ti_adstack.host import kernels, state
+from ti_adstack.host.launching import scalar_setter
 from ti_adstack.ir.types import Type
 
 svd3 = _funcs._svd3d
@@ -102,7 +103,7 @@ class GeneratedKernel:
             self._code = self._program.compile_kernel(state.config(), self._program.get_device_caps(), self._kernel)
         self._prints, self._is_cuda = kernel.has_print, state.config().arch == ti.cuda
         slots = [((slot,), parameter) for slot, parameter in enumerate(source.parameters)]
-        self._slots = [(slot, p.rank, _scalar_setter(p.type)) for slot, p in slots]
+        self._slots = [(slot, p.rank, scalar_setter(p.type)) for slot, p in slots]
 
     def __call__(self, arguments: Sequence[Any]) -> None:
         """Taichi's own launch refuses more than 64 arguments, and takes several times as long over each."""
@@ -144,10 +145,6 @@ class GeneratedKernel:
         namespace = dict(source.namespace)
         exec(compile("\n".join(["", *source.heading[1:], "    pass"]), file, "exec"), namespace)
         return namespace[source.name]
-
-
-def _scalar_setter(type: Type) -> str:
-    return "set_arg_float" if type.is_float else "set_arg_int" if type.is_signed else "set_arg_uint"
 
 
 @contextlib.contextmanager

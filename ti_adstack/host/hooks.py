@@ -1,6 +1,7 @@
 """The points at which Taichi hands over to us. They are all put in place together, and all taken out together."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
@@ -18,14 +19,11 @@ from ti_adstack.host.patches import Patches
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
 _REVERSE = AutodiffMode.REVERSE
 
-# Launches a compiled forward kernel as stock Taichi does: (kernel, compiled, *args).
-stock_launch = Kernel.launch_kernel
-
 
 class Listener(Protocol):
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None: ...
 
-    def launch(self, kernel: Any, compiled: Any, *args: Any) -> Any: ...
+    def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any: ...
 
     def differentiates(self, kernel: Any) -> bool: ...
 
@@ -52,14 +50,14 @@ def attach(listener: Listener, patches: Patches) -> None:
         return call(kernel, *args, **keywords)
 
     def compile_once(kernel: Any, key: Any = None, args: Any = None, arg_features: Any = None) -> None:
-        def run_front_end() -> Any:
-            materialize(kernel, key, args, arg_features)
-            return kernel.compiled_kernels.get(key)
-
         if key in kernel.compiled_kernels or not is_watched(kernel):
             materialize(kernel, key, args, arg_features)
         else:
-            listener.compile(kernel, run_front_end)
+            listener.compile(kernel, functools.partial(run_front_end, kernel, key, args, arg_features))
+
+    def run_front_end(kernel: Any, key: Any, *rest: Any) -> Any:
+        materialize(kernel, key, *rest)
+        return kernel.compiled_kernels.get(key)
 
     def fill(original: Callable[..., None], array: Any, value: Any) -> None:
         array._fill_by_kernel(value) if listener.fill_needs_launch(id(array.arr)) else original(array, value)
@@ -76,7 +74,7 @@ def attach(listener: Listener, patches: Patches) -> None:
     launch = listener.launch
     patches.replace(Kernel, "__call__", __call__)
     patches.replace(Kernel, "materialize", compile_once)
-    patches.replace(Kernel, "launch_kernel", lambda kernel, compiled, *args: launch(kernel, compiled, *args))
+    patches.replace(Kernel, "launch_kernel", lambda kernel, compiled, *args: launch(kernel, compiled, args))
     patches.replace(SNodeHostAccessor, "setter", _watched_setter(listener, "snode", fields.known_buffer))
     patches.replace(NdarrayHostAccessor, "setter", _watched_setter(listener, "ndarray", id))
     patches.around(ti.Ndarray, "fill", fill)

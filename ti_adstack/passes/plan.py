@@ -47,12 +47,12 @@ def _plan(loop: Op, activity: Activity, intervals: Intervals, strategy: str, may
     only_sums = all(kind is Slope.SUM for kind in kinds.values())
     through_memory = None if recurrent else _carried_through(loop, activity, intervals)
     if not recurrent and not through_memory and (only_sums or (history and may_probe)):
-        described = "; ".join(dict.fromkeys(f"{_names([p])} is {_NAMES[kind]}" for p, kind in reductions.items()))
+        described = "; ".join(dict.fromkeys(f"{_names([p])} is {_NAMES[kind]}" for p, kind in _named_first(reductions)))
         return LoopPlan(described or "no trip depends on another's gradient", reductions)
     if not history:
         return LoopPlan("the adjoint reads no value that one trip leaves to the next, so it needs no history")
     if recurrent:
-        cause = f"{_names(recurrent)} {'is a recurrence' if len(recurrent) == 1 else 'form a recurrence'}"
+        cause = f"{_names(recurrent)} {'form a recurrence' if ',' in _names(recurrent) else 'is a recurrence'}"
     else:
         cause = f"trips depend on each other through `{through_memory.name}`" if through_memory else "the nest is deep"
     reason = f"{cause}, and the adjoint reads {_names(history)} from every trip"
@@ -60,6 +60,11 @@ def _plan(loop: Op, activity: Activity, intervals: Intervals, strategy: str, may
         fix = "Use strategy='auto', which keeps a stack for this loop alone."
         raise UnsupportedError(f"strategy='recompute' cannot serve this loop: {reason}.", loop.where, fix)
     return LoopPlan(reason, history=history)
+
+
+def _named_first(reductions: dict[Value, Slope]) -> list[tuple[Value, Slope]]:
+    """The user's variables, or the temporaries if there are none."""
+    return [(param, kind) for param, kind in reductions.items() if param.name] or list(reductions.items())
 
 
 def _names(values: list[Value] | tuple[Value, ...]) -> str:

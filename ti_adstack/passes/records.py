@@ -45,7 +45,8 @@ class Records:
         return remove_dead_code(_Forward(self).run(self.program))
 
     def model(self) -> Program:
-        return remove_dead_code(_Model(self).run(self.program)) if self.buffers else self.program
+        differs = self.buffers or any(op.kind == "keep" for op in self.program.body.walk())
+        return remove_dead_code(_Model(self).run(self.program)) if differs else self.program
 
 
 class _Forward(Rewriter):

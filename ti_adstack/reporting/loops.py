@@ -29,7 +29,7 @@ class Loops:
         self._inspection, self._usage = inspection, inspection.usage
         self._model = model = inspection.usage.case.model
         self._written, self._axes = depths.user_loops(model.source), axes_of(model.source)
-        self._most_trips = source_trips(model, self._usage.case)
+        self._most_trips = source_trips(model, self._usage.numbers)
         self._chains = depths.chain_depths(model.source, self._trips)
         self._planned: dict[LoopSource, list[Op]] = defaultdict(list)
         for op in self._usage.sizing.derivative.plans if self._usage.sizing else ():

@@ -1,16 +1,17 @@
 """The adjoint of one launch, in two steps: all that can fail, and then all that touches a gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ti_adstack.errors import UnsupportedError
-from ti_adstack.ir.nodes import Op
+from ti_adstack.ir.nodes import Op, Param
 from ti_adstack.runtime import checks, sizing
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.model import Case, Model
 from ti_adstack.runtime.native import NativeAdjoint
 from ti_adstack.runtime.sizing import Sizing
+from ti_adstack.runtime.stores import restore_all
 
 _NOT_NATIVE = "Taichi's own adjoint cannot be given the old values. Write the result to another field."
 
@@ -23,14 +24,15 @@ class Usage(NamedTuple):
     sizing: Sizing | None  # None where Taichi's own adjoint serves, or no gradient flows
     stack_bytes: int
     record_bytes: int
+    numbers: dict[Param, Any]
 
 
 class Backward:
-    __slots__ = ("_budget", "_launch", "_native", "counts_trips", "sizing", "stack_bytes")
+    __slots__ = ("_budget", "_native", "counts_trips", "launch", "sizing", "stack_bytes")
 
     def __init__(self, launch: Launch, budget: int) -> None:
         """`budget` is for the stacks. Where they cannot meet it, `stack_bytes` is the least that would do."""
-        self._launch, self._budget = launch, budget
+        self.launch, self._budget = launch, budget
         self.sizing: Sizing | None = None
         self._native: Callable[[], None] | None = None
         self.counts_trips, self.stack_bytes = False, 0
@@ -43,50 +45,50 @@ class Backward:
             return
         derivative = launch.derivative
         self.sizing, self.counts_trips = case.remember(
-            (derivative, budget), lambda: sizing.from_bounds(derivative, case.numbers, budget)
+            (derivative, budget), sizing.from_bounds, derivative, case.numbers, budget
         )
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     def compile(self) -> None:
-        if self._launch.arrays:
-            self._launch.bind_gradients()
+        if self.launch.arrays:
+            self.launch.bind_gradients()
         if self.sizing and not self.counts_trips:
             self.sizing.run.prepare()
 
     def require_fit(self, beside: int = 0) -> None:
         """Only a budget that the user gave is a hard one."""
-        limit = self._launch.instance.options.memory_budget
+        limit = self.launch.instance.options.memory_budget
         if self.sizing and limit is not None and self.stack_bytes and self.stack_bytes + beside > limit:
             raise sizing.refusal(self.sizing, limit, self.stack_bytes + beside)
 
     def count_trips(self) -> None:
         """Memory must be as the adjoint will find it."""
         if self.sizing and self.counts_trips:
-            launch = self._launch
+            launch = self.launch
             self.sizing = sizing.from_counts(self.sizing, launch.case.numbers, self._bindings(), self._budget)
             self.counts_trips, self.stack_bytes = False, self.sizing.total
 
     def run(self) -> None:
         if self._native:
+            # Taichi's adjoint repeats the kernel's writes to whatever has no gradient.
+            kept = self.launch.save_written(self.launch.case.model.native.rewritten)
             self._native()
+            restore_all(kept)
         elif self.sizing:
             self.sizing.run(self._bindings())
 
     @property
-    def instance(self) -> Instance:
-        return self._launch.instance
-
-    @property
     def usage(self) -> Usage:
-        launch = self._launch
-        return Usage(launch.instance, launch.case, self.sizing, self.stack_bytes, launch.records.nbytes)
+        launch = self.launch
+        numbers = {key: value for key, value in launch.bindings.items() if isinstance(key, Param)}
+        return Usage(launch.instance, launch.case, self.sizing, self.stack_bytes, launch.records.nbytes, numbers)
 
     def _bindings(self) -> dict[Any, Any]:
-        bindings, records = self._launch.bindings, self._launch.records
+        bindings, records = self.launch.bindings, self.launch.records
         return {**bindings, **records.capacities, **records.memory} if records.memory else bindings
 
     def _prepare_native(self) -> None:
-        launch = self._launch
+        launch = self.launch
         instance, model = launch.instance, launch.case.model
         if model.foreign and instance.options.strategy not in ("auto", "native"):
             reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.attr}."
@@ -94,7 +96,7 @@ class Backward:
         if model.native is None:
             model.native = NativeAdjoint(instance.kernel, model.source)
         checks.check_overwrites(launch, lambda _: True, _NOT_NATIVE)
-        trips = source_trips(model, launch.case)
+        trips = source_trips(model, launch.bindings)
         self._native, self.stack_bytes = model.native.prepare(launch.args, trips), model.native.stack_bytes(trips)
         if model.foreign and instance.options.strategy == "auto":
             reason = (
@@ -103,9 +105,9 @@ class Backward:
             instance.warn(reason, model.foreign.where, "Pass strategy='native' to say that this is meant.")
 
 
-def source_trips(model: Model, case: Case) -> Callable[[Op], int | None]:
+def source_trips(model: Model, numbers: Mapping[Any, Any]) -> Callable[[Op], int | None]:
     """The most trips of each loop as the user wrote it; None where only the data can tell."""
-    intervals = model.source_intervals.at(case.numbers)
+    intervals = model.source_intervals.at(numbers)
 
     def trips(loop: Op) -> int | None:
         most = intervals.most_trips(loop.body.params[0])

@@ -22,8 +22,8 @@ class Derivative:
     ) -> None:
         self.context, self.records = context, Records(program, sites, intervals)
         self.program = self.records.model()
-        self.activity = Activity(self.program) if sites else activity
-        self.intervals = Intervals(Affine(self.program)) if sites else intervals
+        self.activity = activity if self.program is program else Activity(self.program)
+        self.intervals = intervals if self.program is program else Intervals(Affine(self.program))
         self.recorded_trips: dict = {}  # by counter: how much room the last launch needed in its records
         self._adjoints: dict[tuple[int, ...], Runnable] = {}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.host import fields, frontend, hooks, kernels, state
+from ti_adstack.host.launching import stock_launch
 from ti_adstack.host.patches import Patches
 from ti_adstack.options import Options
 from ti_adstack.runtime import bare
@@ -14,8 +15,6 @@ from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.registry import Log, Registry
 from ti_adstack.runtime.tape.entries import touches_of
 from ti_adstack.runtime.tape.journal import Journal
-
-_stock_launch = hooks.stock_launch
 
 
 class Dispatcher:
@@ -126,21 +125,25 @@ class Dispatcher:
             traces[run_front_end()] = trace
         run_front_end()
 
-    def launch(self, kernel: Any, compiled: Any, *args: Any) -> Any:
+    def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
         registry, runtime = self._registry, kernel.runtime
         instance = registry.instances.get(compiled) if registry and registry.runtime is runtime else None
         if instance is None and (instance := self.instance(kernel, compiled)) is None:
-            return _stock_launch(kernel, compiled, *args)
+            return stock_launch(kernel, compiled, *args)
         assert self._registry
         instance.has_run = True
         self._registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
-        if instance.is_plain and runtime.target_tape is None and self._journal is None:
-            return _stock_launch(kernel, compiled, *args)
+        journal = self._journal
+        if journal is None:
+            if instance.is_plain and runtime.target_tape is None:
+                return instance.launch_stock(args)
+        elif journal.tape is runtime.target_tape:
+            return journal.launch(instance, args, runtime.grad_replaced, self._registry.seeds)
         return self._launch_with_care(instance, args, runtime)
 
     def _launch_with_care(self, instance: Instance, args: tuple, runtime: Any) -> Any:
         tape, journal, registry = runtime.target_tape, self._journal, self.registry
-        if tape is not None and (journal is None or journal.tape is not tape):
+        if tape is not None:
             journal = self._journal_of(tape, instance if not runtime.grad_replaced else None)
         if tape is not None and journal:
             return journal.launch(instance, args, runtime.grad_replaced, registry.seeds)
@@ -157,7 +160,7 @@ class Dispatcher:
         if launch and journal and isinstance(noted, list):
             noted += touches_of(launch, journal.stores, with_needs=False).writes
         if launch is None or not (launch.runs_forward and instance.is_ours):
-            return _stock_launch(instance.kernel, instance.compiled, *args)
+            return instance.launch_stock(args)
         returned = launch.forward(registry.seeds)
         bare.keep_for_adjoint(launch)
         return returned

@@ -12,6 +12,7 @@ from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import AdstackError, OptionError
 from ti_adstack.host import arrays, frontend, kernels, state
+from ti_adstack.host.launching import ForwardLauncher
 from ti_adstack.ir.nodes import Buffer, Param, written_buffers
 from ti_adstack.ir.types import Type
 from ti_adstack.options import Options
@@ -26,7 +27,7 @@ Arrays = dict[Buffer, arrays.Array]
 class Instance:
     def __init__(self, kernel: Any, compiled: Any, options: Options | None, arena: Arena, seen: Trace | None) -> None:
         """With no `options` the gradient is Taichi's own, and the kernel is only watched for what it overwrites."""
-        self.kernel, self.compiled, self.arena = kernel, compiled, arena
+        self.kernel, self.arena, self.launch_stock = kernel, arena, ForwardLauncher(kernel, compiled)
         self.is_ours, self.options, self.device = options is not None, options or Options(), state.device()
         self.name, self.where = kernel.func.__name__, kernels.location_of(kernel)
         self.warn = notices.Warner()

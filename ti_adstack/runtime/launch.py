@@ -1,20 +1,22 @@
 """One launch of a kernel: its forward pass, what that leaves for the adjoint, and the adjoint."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from ti_adstack.backends.interface import Memory
 from ti_adstack.errors import OptionError
-from ti_adstack.host import arrays, hooks, kernels, state
-from ti_adstack.ir.nodes import Buffer
+from ti_adstack.host import arrays, kernels, state
+from ti_adstack.ir.nodes import Buffer, Op
 from ti_adstack.passes.randomness import SEEDS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.instance import Instance
-from ti_adstack.runtime.stores import Stores
+from ti_adstack.runtime.stores import Saved, Store, Stores
+
+_NOTHING_RECORDED = frozenset[Op]()
 
 
 class Seeds:
@@ -38,7 +40,7 @@ class Launch:
         self.bindings, self.arrays = instance.bind(args)
         model = instance.model(self.arrays, repeatable)
         self.case = model.case(self.bindings)
-        recorded = self.case.resolution.recorded if taped and not model.is_native else frozenset()
+        recorded = self.case.resolution.recorded if taped and not model.is_native else _NOTHING_RECORDED
         self.derivative: Derivative = model.derivative(recorded)
         self.runs_forward = model.runs_forward or bool(recorded)
         if repeatable and not model.foreign and kernels.takes_mutable_values(instance.kernel):
@@ -49,20 +51,20 @@ class Launch:
         """With no `seeds` this is a replay, which draws the same numbers and prints nothing."""
         instance, model = self.instance, self.case.model
         if not self.runs_forward:
-            return hooks.stock_launch(instance.kernel, instance.compiled, *self.args)
+            return instance.launch_stock(self.args)
         if seeds and model.draws:
             self.bindings.update(seeds.next())
         self.bind_gradients()
-        stores = Stores(instance.device.is_cpu)
-
-        def save_written() -> list:
-            parts = [
-                (stores.of(part.buffer, self.array_of(part.buffer)), part.box) for part in self.case.footprint.writes
-            ]
-            return [(store, store.save(box)) for store, box in parts]
-
-        self.records, run = recording.run_forward(self.derivative, self.case, self.bindings, bool(seeds), save_written)
+        self.records, run = recording.run_forward(
+            self.derivative, self.case, self.bindings, bool(seeds), self.save_written
+        )
         return kernels.rebuild_return(instance.kernel, [run.variant.read(buffer)[0] for buffer in model.returned])
+
+    def save_written(self, among: Container[Buffer] | None = None) -> list[tuple[Store, Saved]]:
+        stores = Stores(self.instance.device.is_cpu)
+        parts = [part for part in self.case.footprint.writes if among is None or part.buffer in among]
+        located = [(stores.of(part.buffer, self.array_of(part.buffer)), part.box) for part in parts]
+        return [(store, store.save(box)) for store, box in located]
 
     def array_of(self, buffer: Buffer) -> arrays.Array | None:
         if buffer.space != "array":

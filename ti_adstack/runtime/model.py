@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from ti_adstack import limits
@@ -10,6 +10,7 @@ from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, written_buffers
+from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.verifier import verify
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
@@ -47,12 +48,14 @@ class Model:
         self.hazards = Hazards(self.activity, self.needed, self.intervals)
         self.written = written_buffers(self.program.body)
         ops = self.activity.around
+        self.counters = [op.body.params[0] for op in ops if op.kind == "loop"]
         self.foreign = next((op for op in ops if op.kind == "foreign"), None)
         self.is_native = bool(self.foreign) or context.options.strategy == "native"
         unrepeatable = (op for op in ops if needs.is_unrepeatable(op) and not self.needed.isdisjoint(op.results))
         self.always_recorded = frozenset(() if self.is_native else (*unrepeatable, *self.hazards.contests))
         self.draws = SEEDS[0] in self.program.params()
         self.read = {op.buffer for op in ops if op.buffer and op.kind != "store"}
+        self.can_replay = not self.foreign and not any(buffer.is_gradient for buffer in self.read)
         self.arrays = [part for array in trace.arrays if array not in aliases for part in (array, array.grad) if part]
         self.leaves_records = not self.is_native and (bool(self.always_recorded) or SEEDS[0] in self.needed)
         self.native: Any = None  # Taichi's own adjoint, once it is asked for
@@ -111,14 +114,18 @@ class Case:
         self.intervals = model.intervals.at(numbers)
         self.resolution = model.hazards.resolve(self.intervals)
         self.is_checked = False
-        self._remembered: dict[tuple, Any] = {}
+        self._remembered: dict[Hashable, Any] = {}
 
-    def remember(self, key: tuple, work_out: Callable[[], T]) -> T:
+    def remember(self, key: Hashable, work_out: Callable[..., T], *args: Any) -> T:
         if key not in self._remembered:
             if len(self._remembered) >= 8:
                 self._remembered.clear()
-            self._remembered[key] = work_out()
+            self._remembered[key] = work_out(*args)
         return self._remembered[key]
+
+    @functools.cached_property
+    def total_trips(self) -> int:
+        return sum(self.intervals.most_trips(counter) for counter in self.model.counters)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -135,7 +142,7 @@ def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[P
         raise LimitError(
             reason, program.where, "Turn its ti.static loops into ordinary ones, which need no tuning now."
         )
-    program = close_inductions(simplify(verify(program)))
+    program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
     return verify(seed_draws(program if check_bounds else hoist_loads(program))), fixes_order

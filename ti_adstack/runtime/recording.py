@@ -39,7 +39,7 @@ def run_forward(
         while True:
             recorded = _allocate(derivative, room)
             key = (derivative, "forward", *room.values())
-            run = case.remember(key, lambda r=recorded: derivative.forward.at(case.numbers | r.capacities))
+            run = case.remember(key, derivative.forward.at, case.numbers | recorded.capacities)
             run({**bindings, **recorded.memory, FIRST_RUN: int(is_first)})
             counts = dict(zip(tally.positions, run.variant.read(tally.buffer), strict=True)) if tally.positions else {}
             derivative.recorded_trips = {counter: count + count // 8 + 1 for counter, count in counts.items()}

@@ -35,14 +35,14 @@ class Log:
         self.tapes: deque[Statistics] = deque(maxlen=8)
 
     def note(self, backward: Backward) -> None:
-        instance = backward.instance
+        instance, case = backward.launch.instance, backward.launch.case
         known = self.kernels.get(instance)
         if known is None:
             if kernels.is_taichis_own(instance.kernel):
                 return
             self._forget_forerunners(instance)
         self.launches[instance] += 1
-        if known is None or backward.stack_bytes > known.stack_bytes:
+        if known is None or (backward.stack_bytes, case.total_trips) > (known.stack_bytes, known.case.total_trips):
             self.kernels[instance] = backward.usage
 
     def _forget_forerunners(self, instance: Instance) -> None:

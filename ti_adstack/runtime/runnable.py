@@ -16,6 +16,7 @@ from ti_adstack.passes.faults import STATUS, lower_checks
 from ti_adstack.passes.schedule import Machine, Scheduler
 from ti_adstack.runtime import notices, scratch
 
+_NO_SCRATCH: dict[Buffer, Memory] = {}
 _ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError}
 _FIXES = {
     "limit": "Give the loop a lower bound, or make its exit less sensitive to rounding.",
@@ -111,7 +112,8 @@ class Run:
         layout = self._layout if self._layout and variant.is_compiled else self.prepare()
         for memory in variant.results.values():
             memory.owner.fill(0)
-        variant.executable({**given, **self.numbers, **variant.arena.provide(layout), **variant.results})
+        memory = variant.arena.provide(layout) if variant.scratch else _NO_SCRATCH
+        variant.executable({**given, **self.numbers, **memory, **variant.results})
         if STATUS in variant.results and (status := variant.read(STATUS)[0]):
             fault, where = variant.runnable.faults[status - 1]
             raise _ERRORS[fault.kind](fault.message, where, _FIXES.get(fault.kind))

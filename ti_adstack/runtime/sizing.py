@@ -61,7 +61,8 @@ def refusal(sizing: Sizing, budget: int, least: int) -> BudgetError:
     [(loop, _)] = sizing.bytes.most_common(1)
     how = "as a plain stack" if sizing.derivative.context.options.strategy == "stack" else "even with checkpoints"
     return BudgetError(
-        f"the history of this loop ({sizing.trips[loop]:,} trips) does not fit memory_budget={format_size(budget)}, {how}.",
+        f"the history of this loop ({sizing.trips[loop]:,} trips) does not fit "
+        f"memory_budget={format_size(budget)}, {how}.",
         loop.where,
         f"The least budget that would do is {least} bytes.",
     )

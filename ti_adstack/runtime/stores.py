@@ -19,6 +19,7 @@ class Store:
     def __init__(self, buffer: Buffer, array: arrays.Array | None, is_cpu: bool) -> None:
         self.buffer, self.array = buffer, array
         self.is_structure = buffer.space == "structure"
+        self.is_plain = not (self.is_structure or buffer.container or buffer.is_gradient)
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         self.whole: Box = WHOLE_STRUCTURE if self.is_structure else tuple((0, extent) for extent in shape)
         self._is_cpu = is_cpu

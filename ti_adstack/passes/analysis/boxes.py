@@ -11,6 +11,8 @@ def volume(box: Box) -> int:
 
 
 def overlap(a: Box, b: Box) -> Box | None:
+    if a and (a[0][0] >= b[0][1] or b[0][0] >= a[0][1]):
+        return None  # the usual answer along a time axis, and this runs at every launch
     common = []
     for (start, end), (other_start, other_end) in zip(a, b, strict=True):
         if start >= other_end or other_start >= end:
@@ -57,6 +59,9 @@ def union(a: Box, b: Box) -> Box | None:
 def add(boxes: list[Box], box: Box) -> None:
     """Join `box` to a list, merging where that is exact."""
     if box in boxes:
+        return
+    if len(boxes) == 1 and (last := boxes[0])[0][1] == box[0][0] and last[1:] == box[1:]:
+        boxes[0] = ((last[0][0], box[0][1]), *box[1:])  # the next step along a time axis
         return
     for position in range(len(boxes) - 1, -1, -1):
         if (merged := union(boxes[position], box)) is not None:

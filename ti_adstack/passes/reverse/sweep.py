@@ -95,6 +95,7 @@ class Sweep:
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
             return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
+        assert op.kind in derivatives.RULES, f"`{op.kind}` carries a gradient and has no rule"
         values = self.primal.map([*op.args, *op.results])
         return [
             (operand, rule(self.b, seeds[0], *values))

@@ -34,6 +34,8 @@ class Descent:
                 self._stretches: list[tuple[Segment, replays.Stretch]] = []
                 return peak
             history.stop_logging()
+        for entry in history.entries[history.pinned :]:
+            entry.set_aside_unread(history.wanted)
         for segment in history.segments:
             rolled_back.add((store, box, None) for store, box, _ in segment.snapshot.pieces)
         peak = held = history.log_bytes + history.output_bytes + replays.size_of(rolled_back)
@@ -41,6 +43,9 @@ class Descent:
         for segment in history.segments:
             held += segment.snapshot.nbytes
             beside = held + sum(store.cost(box) for store, box, _ in self._unsaved_writes(segment))
+            beside += max(
+                (sum(store.cost(box) for store, box, _ in entry.unread) for entry in segment.entries), default=0
+            )
             stretch = replays.plan(segment.entries, history.budget - reserved - beside)
             self._stretches.append((segment, stretch))
             peak = max(peak, beside + stretch.nbytes)

@@ -1,7 +1,7 @@
 """What a Tape remembers of each launch, and of each write from Python."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.runtime.launch import Launch
@@ -17,15 +17,16 @@ class Touches(NamedTuple):
 
 
 class Entry:
-    __slots__ = ("adjoint", "call", "launch", "outputs", "owns_call", "touches", "undo")
+    __slots__ = ("adjoint", "call", "launch", "outputs", "owns_call", "touches", "undo", "unread")
 
-    def __init__(self, touches: Touches, call: int, launch: Launch | None = None) -> None:
+    def __init__(self, touches: Touches, call: int, launch: Launch | None = None, owns_call: bool = False) -> None:
         self.touches, self.launch = touches, launch
         self.call = call  # Taichi's own calls from this position on come after the entry, or enclose it
-        self.owns_call = False  # the call at that position is this launch, and we differentiate it
+        self.owns_call = owns_call  # the call at that position is this launch, and we differentiate it
         self.adjoint: Callable[[], None] | None = None
         self.undo: Sequence[tuple[Store, Box, Saved]] = ()
         self.outputs: list[tuple[Store, Saved]] | None = None  # kept if it cannot be run again
+        self.unread: Sequence[Part] = ()  # writes that nothing on the Tape reads, such as frames for display
 
     @property
     def nbytes(self) -> int:
@@ -33,29 +34,43 @@ class Entry:
         records = self.launch.records.nbytes if self.launch and self.outputs is None else 0
         return records + sum(saved.nbytes for _, _, saved in self.undo)
 
+    def set_aside_unread(self, wanted: Region) -> None:
+        """No snapshot then has to hold them."""
+        writes = self.touches.writes
+        self.unread = [(store, box, op) for store, box, op in writes if store.is_plain and store not in wanted]
+        if self.unread:
+            self.touches = self.touches._replace(writes=[part for part in writes if part not in self.unread])
+
     def replay(self) -> None:
+        if not self.touches.writes and not (self.launch and self.launch.records.nbytes):
+            return
+        untouched = [(store, store.save(box)) for store, box, _ in self.unread]
         if self.outputs is not None:
             restore_all(self.outputs)
-        elif self.launch and (self.touches.writes or self.launch.records.nbytes):
+        elif self.launch:
             self.launch.forward(None)
+        restore_all(untouched)
 
     def to_save(self, needed: Region) -> list[Part]:
         """What it overwrites of the values that adjoints need. `needed` moves on to after the entry."""
         _, writes, on_entry, on_exit = self.touches
-        needed.add(on_entry)
-        parts = [
-            (store, piece, op) for store, box, op in writes if store in needed for piece in needed.take(store, box)
-        ]
+        if on_entry:
+            needed.add(on_entry)
+        parts: list[Part] = []
+        for store, box, op in writes:
+            if store in needed and (pieces := needed.take(store, box)):
+                parts += [(store, piece, op) for piece in pieces]
         needed.add(on_exit)
         return parts
 
 
 def touches_of(launch: Launch, stores: Stores, with_needs: bool) -> Touches:
-    def located(parts: Sequence[Any]) -> list[Part]:
-        return [(stores.of(buffer, launch.array_of(buffer)), box, op) for buffer, box, op in parts]
+    if launch.arrays:
+        return _locate(launch, stores, with_needs)
+    return launch.case.remember(with_needs, _locate, launch, stores, with_needs)
 
-    def work_out() -> Touches:
-        reads, writes, *needs = launch.case.footprint
-        return Touches(located(reads), located(writes), *map(located, needs if with_needs else ()))
 
-    return work_out() if launch.arrays else launch.case.remember((Touches, with_needs), work_out)
+def _locate(launch: Launch, stores: Stores, with_needs: bool) -> Touches:
+    of, array_of, footprint = stores.of, launch.array_of, launch.case.footprint
+    kinds = footprint if with_needs else footprint[:2]
+    return Touches(*[[(of(buffer, array_of(buffer)), box, op) for buffer, box, op in parts] for parts in kinds])

@@ -10,6 +10,7 @@ It goes through three stages as the saved values grow:
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from ti_adstack.errors import Location
 from ti_adstack.host import kernels
@@ -46,7 +47,8 @@ class History:
         self.log_bytes = 0
         self.pinned_bytes = 0  # part of `log_bytes`
         self.output_bytes = 0
-        self._needed, self._wanted = Region(), Region()
+        self._needed = Region()
+        self.wanted = Region()  # what a replay reads, or an adjoint needs
         self._stride = 0  # entries between snapshots
 
     @property
@@ -57,7 +59,8 @@ class History:
     def nbytes(self) -> int:
         return self.log_bytes + self.output_bytes + self.snapshot_bytes
 
-    def record(self, entry: Entry, run: Callable[[], None], can_replay: bool) -> None:
+    def record(self, entry: Entry, run: Callable[..., Any], *args: Any) -> Any:
+        """`run(*args)` does what the entry stands for."""
         if self.segments:
             self._extend_snapshot(entry)
         if self.is_logging and (parts := entry.to_save(self._needed)):
@@ -65,29 +68,30 @@ class History:
             for (store, _, op), (_, _, saved) in zip(parts, entry.undo, strict=True):
                 self._note(store.buffer.name, entry, op, saved.nbytes)
         self.entries.append(entry)
-        run()
+        returned = run(*args)
         if self.segments or entry.undo or (entry.launch and entry.launch.records.nbytes):
-            self._account(entry, can_replay)
+            self._account(entry)
+        return returned
 
     def _extend_snapshot(self, entry: Entry) -> None:
         if self._stride and len(self.segments[-1].entries) >= self._stride:
             self._open_segment()
         reads, writes, *needs = entry.touches
         for parts in (reads, needs[0]):
-            self._wanted.add(parts)
+            self.wanted.add(parts)
         segment = self.segments[-1]
         segment.entries.append(entry)
         for store, box, op in writes:
             if not store.buffer.is_gradient and segment.snapshot.missing(store, box):
-                for piece in self._wanted.inside(store, box):
+                for piece in self.wanted.inside(store, box):
                     self._note(store.buffer.name, entry, op, segment.snapshot.save(store, piece))
-        self._wanted.add(needs[1])
+        self.wanted.add(needs[1])
 
-    def _account(self, entry: Entry, can_replay: bool) -> None:
+    def _account(self, entry: Entry) -> None:
         launch = entry.launch
         for buffer, size in launch.records.sizes.items() if launch else ():
             self._note(buffer.name.removesuffix(".record"), entry, buffer.handle, size)
-        if self.segments and not can_replay:
+        if self.segments and not (launch and launch.case.model.can_replay):
             written = [(store, box) for store, box, _ in entry.touches.writes if not store.buffer.is_gradient]
             entry.outputs = [(store, store.save(box)) for store, box in written]
             self.output_bytes += sum(saved.nbytes for _, saved in entry.outputs) + (
@@ -100,7 +104,7 @@ class History:
         elif not self.segments:
             if self.log_bytes > self.budget // 8:
                 self.pinned, self.pinned_bytes = len(self.entries), self.log_bytes
-                self._wanted.update({store: list(known) for store, known in self._needed.items()})
+                self.wanted.update({store: list(known) for store, known in self._needed.items()})
                 self._open_segment()
         elif self.nbytes + self.snapshot_bytes + entry.nbytes > self.budget * 3 // 4:
             self.stop_logging()

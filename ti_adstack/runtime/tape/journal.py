@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ti_adstack.errors import AdstackError, BudgetError
-from ti_adstack.host import arrays, fields, hooks, kernels
+from ti_adstack.host import arrays, fields, kernels
 from ti_adstack.options import Options, format_size
 from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
 from ti_adstack.runtime import bare
@@ -44,38 +44,28 @@ class Journal:
         except AdstackError as error:
             self.failure = self.failure or (error if is_differentiated else None)
             return self._launch_unknown(instance, args, call)
-        if launch.arrays:
+        has_external = launch.arrays and any(array.is_external for array in launch.arrays.values())
+        if has_external:
             touches = self._follow_arrays(touches, call)
-        entry, returned = Entry(touches, call, launch), [None]
-        entry.owns_call = is_differentiated
-
-        def run() -> None:
-            returned[0] = launch.forward(seeds)
-
         try:
-            history.record(entry, run, not history.segments or _can_replay(launch))
+            returned = history.record(Entry(touches, call, launch, is_differentiated), launch.forward, seeds)
         except BaseException:
             self.failure = self.failure or _broken_by(instance)
             raise
         if launch.runs_forward:
             bare.keep_for_adjoint(launch)
-        if launch.arrays:
+        if has_external:
             self.shadows.update(touches.writes)
             self.shadows.watch(touches.needs_on_exit)
-        return returned[0]
+        return returned
 
     def _launch_unknown(self, instance: Instance, args: tuple, call: int) -> Any:
         """A kernel that cannot be analysed may write to anything."""
         everything = [(store, store.whole, None) for store in self.touched()]
-        returned = []
         self._notice_python_writes(everything, call)
-        self.history.record(
-            Entry(Touches(writes=everything), call),
-            lambda: returned.append(hooks.stock_launch(instance.kernel, instance.compiled, *args)),
-            can_replay=False,
-        )
+        returned = self.history.record(Entry(Touches(writes=everything), call), instance.launch_stock, args)
         self.shadows.update(everything)
-        return returned[0]
+        return returned
 
     def write_element(self, key: Hashable, index: tuple[int, ...], in_block: bool, write: Callable[[], None]) -> None:
         store = self.stores.get(key)
@@ -95,7 +85,7 @@ class Journal:
             entry.adjoint = functools.partial(arrays.write_zero, store.array.owner.grad, index)
         elif clears and not store.array and store.buffer.grad:
             entry.adjoint = functools.partial(fields.write_zero, store.buffer.grad, index)
-        return self.history.record(entry, write, can_replay=False)
+        return self.history.record(entry, write)
 
     def has_touched(self, key: Hashable) -> bool:
         return self.stores.get(key) in self.touched()
@@ -127,7 +117,7 @@ class Journal:
         entry, new = Entry(Touches(writes=writes), call), [(old.store, old.store.save(old.box)) for old, _ in changes]
         entry.adjoint = functools.partial(self._clear_gradients, cuts)
         restore_all([(old.store, old) for old, _ in changes])
-        self.history.record(entry, lambda: restore_all(new), can_replay=False)
+        self.history.record(entry, restore_all, new)
         self.shadows.update(writes)
 
     def _touched_in(self, part: Values) -> np.ndarray:
@@ -205,11 +195,6 @@ def _run_adjoint(backward: Backward, note: Callable[[Backward], None]) -> None:
         backward.require_fit()
     backward.run()
     note(backward)
-
-
-def _can_replay(launch: Launch) -> bool:
-    model = launch.case.model
-    return not model.foreign and not any(buffer.is_gradient for buffer in model.read)
 
 
 def _broken_by(instance: Instance) -> AdstackError:

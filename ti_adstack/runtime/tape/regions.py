@@ -19,7 +19,7 @@ class Region(dict[Store, list[Box]]):
             known = self.get(store)
             if known is None:
                 self[store] = [box]
-            else:
+            elif box not in known:
                 boxes.add(known, box)
                 if len(known) > _MOST_BOXES:
                     known[:] = [boxes.hull(known)]
@@ -28,6 +28,8 @@ class Region(dict[Store, list[Box]]):
         """The parts of `box` that are in the region, none twice."""
         found: list[Box] = []
         for known in self.get(store, ()):
+            if known == box:
+                return [box]
             if (common := boxes.overlap(known, box)) is not None:
                 found += boxes.without([common], found)
         return found
@@ -36,7 +38,7 @@ class Region(dict[Store, list[Box]]):
         """As `inside`, and they leave the region."""
         found = self.inside(store, box)
         if found:
-            self[store] = boxes.without(self[store], [box])
+            self[store] = [] if self[store] == [box] else boxes.without(self[store], [box])
         return found
 
 
