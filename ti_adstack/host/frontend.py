@@ -2,16 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from taichi.lang import kernel_impl
-from taichi.lang.exception import TaichiCompilationError, TaichiSyntaxError
-from taichi.types import primitive_types
+from taichi.lang.exception import TaichiCompilationError
 
 from ti_adstack.capture.trace import Trace
 from ti_adstack.host import derivatives, kernels, state
 from ti_adstack.host.patches import Patches
+from ti_adstack.host.real_functions import Inliner
 from ti_adstack.host.recorder import Recorder
 
 
@@ -24,7 +23,7 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
         recorder.listen(patches)
         derivatives.listen(recorder, patches)
         if inline_real_functions:
-            patches.around(kernel_impl.Func, "__call__", _inlined)
+            Inliner().attach(patches)
         yield recorder.trace
     except TaichiCompilationError as error:
         raise derivatives.mistake_behind(error) or error from None
@@ -50,17 +49,3 @@ def _capture_copy(kernel: Any, args: tuple, inline_real_functions: bool) -> Trac
         warnings.simplefilter("ignore")  # the forward compilation gives them
         copy.ensure_compiled(*args)
     return trace
-
-
-def _inlined(call: Callable[..., Any], function: Any, *args: Any, **keywords: Any) -> Any:
-    if not function.is_real_function:
-        if getattr(function, "adstack_inlining", False):
-            raise TaichiSyntaxError("A recursive function cannot be inlined.")
-        return call(function, *args, **keywords)
-    if any(isinstance(argument.annotation, primitive_types.RefType) for argument in function.arguments):
-        raise TaichiSyntaxError("A function that takes a reference cannot be inlined.")
-    function.is_real_function, function.adstack_inlining = False, True
-    try:
-        return call(function, *args, **keywords)
-    finally:
-        function.is_real_function, function.adstack_inlining = True, False
