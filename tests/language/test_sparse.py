@@ -1,0 +1,196 @@
+"""Pointer, bitmasked and dynamic SNodes."""
+
+import numpy as np
+import pytest
+import taichi as ti
+
+from .bench import close, filled, scalar
+
+pytestmark = pytest.mark.usefixtures("auto")
+
+VALUES = np.array([0.5, 1.0, 1.5, 2.0, 2.5, 3.0])
+TREES = {
+    "pointer": lambda: ti.root.pointer(ti.ij, 8),
+    "bitmasked": lambda: ti.root.bitmasked(ti.ij, 8),
+    "pointer to dense": lambda: ti.root.pointer(ti.ij, 4).dense(ti.ij, 2),
+    "pointer to bitmasked": lambda: ti.root.pointer(ti.ij, 2).bitmasked(ti.ij, 4),
+    "dense to pointers": lambda: ti.root.dense(ti.i, 2).pointer(ti.j, 4).pointer(ti.ij, (2, 2)).dense(ti.i, 2),
+}
+
+
+def placed(node):
+    field = ti.field(ti.f64)
+    node.place(field, field.grad)
+    return field
+
+
+@pytest.mark.parametrize("tree", TREES)
+def test_scatter_then_a_recurrence_over_active_cells(tree):
+    grid = placed(TREES[tree]())
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def scatter():
+        for p in x:
+            grid[p // 2 * 3, 7 - p // 2] += x[p]
+
+    @ti.kernel
+    def score():
+        for i, j in grid:
+            v = grid[i, j]
+            for _ in range(40):
+                v -= 0.01 * ti.sin(v)
+            loss[None] += v + grid[j, j] * v
+
+    with ti.ad.Tape(loss):
+        scatter()
+        score()
+    v, slope = VALUES.reshape(3, 2).sum(1), 1
+    for _ in range(40):
+        v, slope = v - 0.01 * np.sin(v), slope * (1 - 0.01 * np.cos(v))
+    close(x.grad.to_numpy(), np.repeat(slope, 2))
+
+
+@pytest.mark.parametrize("kind", ["pointer", "bitmasked"])
+def test_activate_and_is_active(kind):
+    cells = getattr(ti.root, kind)(ti.i, 6)
+    grid = placed(cells)
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def mark():
+        for i in x:
+            if x[i] > 1.2 and i != 4:
+                ti.activate(cells, [i])
+
+    @ti.kernel
+    def score():
+        for i in x:
+            if ti.is_active(cells, [i]):
+                loss[None] += x[i] ** 2
+        for i in grid:
+            loss[None] += x[i] + grid[i]
+
+    with ti.ad.Tape(loss):
+        mark()
+        score()
+    close(x.grad.to_numpy(), (2 * VALUES + 1) * [0, 0, 1, 1, 0, 1])
+
+
+@pytest.mark.parametrize("kind", ["pointer", "bitmasked"])
+def test_a_deactivated_cell_passes_no_gradient(kind):
+    cells = getattr(ti.root, kind)(ti.i, 3)
+    grid = placed(cells.dense(ti.i, 2))
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def fill():
+        for i in x:
+            grid[i] = x[i] ** 2
+
+    @ti.kernel
+    def prune():
+        ti.deactivate(cells, [1])
+
+    @ti.kernel
+    def score():
+        for i in grid:
+            loss[None] += grid[i] ** 2
+
+    with ti.ad.Tape(loss):
+        fill()
+        score()
+        prune()
+        score()
+    close(x.grad.to_numpy(), 4 * VALUES**3 * [2, 2, 1, 1, 2, 2])
+
+
+def test_appended_values_carry_their_gradient():
+    items = ti.field(ti.f64, needs_grad=True)
+    for field in (items, items.grad):  # `append` takes a value for each field of its node
+        ti.root.dense(ti.i, 2).dynamic(ti.j, 64, chunk_size=4).place(field)
+    values = np.linspace(0.1, 2, 41)
+    x, loss = filled(values), scalar()
+
+    @ti.kernel
+    def collect():
+        for p in x:
+            if x[p] > 0.5:
+                items[p % 2].append(x[p] ** 2)
+
+    @ti.kernel
+    def score():
+        for row in range(2):
+            total = 0.0
+            for k in range(items[row].length()):
+                total += items[row, k]
+            loss[None] += ti.log(total)
+        for row, k in items:
+            loss[None] += row * items[row, k] ** 2
+
+    with ti.ad.Tape(loss):
+        collect()
+        score()
+    kept, rows = values * (values > 0.5), np.arange(41) % 2
+    close(x.grad.to_numpy(), 2 * kept / np.bincount(rows, kept**2)[rows] + rows * 4 * kept**3)
+
+
+def test_lists_of_neighbours_and_the_slot_that_append_returns():
+    neighbours = ti.field(ti.i32)
+    ti.root.dynamic(ti.i, 16).place(neighbours)
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def collect():
+        for p in x:
+            slot = ti.append(neighbours.parent(), [], p)
+            loss[None] += slot * x[p]
+
+    @ti.kernel
+    def score():
+        for k in range(ti.length(neighbours.parent(), [])):
+            loss[None] += x[neighbours[k]] ** 2
+
+    with ti.ad.Tape(loss):
+        collect()
+        score()
+    close(x.grad.to_numpy(), np.argsort(neighbours.to_numpy()[:6]) + 2 * VALUES)
+
+
+def test_sparse_vectors_with_an_offset_and_lazy_grad():
+    x, loss = filled(VALUES), scalar()
+    grid = ti.Vector.field(2, ti.f64)
+    ti.root.pointer(ti.i, 8).dense(ti.i, 4).place(grid, offset=-16)
+    ti.root.lazy_grad()
+
+    @ti.kernel
+    def scatter():
+        for p in x:
+            grid[5 * p - 14] += ti.Vector([x[p], 2 * x[p]])
+
+    @ti.kernel
+    def score():
+        for cell in ti.grouped(grid):
+            loss[None] += grid[cell].norm_sqr() * cell[0]
+
+    with ti.ad.Tape(loss):
+        scatter()
+        score()
+    close(x.grad.to_numpy(), 10 * VALUES * (5 * np.arange(6) - 14))
+
+
+def test_a_loop_over_blocks():
+    blocks = ti.root.pointer(ti.i, 4)
+    grid = placed(blocks.dense(ti.i, 3))
+    loss = scalar()
+    grid[4], grid[11] = 2, 3
+
+    @ti.kernel
+    def score():
+        for block in blocks:
+            for k in range(3):
+                loss[None] += grid[3 * block + k] ** 2 + grid[3 * block + k]
+
+    with ti.ad.Tape(loss):
+        score()
+    close(grid.grad.to_numpy(), [0, 0, 0, 1, 5, 1, 0, 0, 0, 1, 1, 7])
