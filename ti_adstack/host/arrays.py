@@ -61,7 +61,7 @@ def view(array: Array, type: Type) -> np.ndarray | None:
 
 
 def memory_at(address: int, count: int, type: Type) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * (count * type.size)).from_address(address), type.numpy, count)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * (count * type.size)).from_address(address)).view(type.numpy)
 
 
 def write_zero(ndarray: Any, index: tuple[int, ...]) -> None:

@@ -79,11 +79,11 @@ class _Scheduling(Rewriter):
         if self.task.kind == "parallel" and self.task not in self.alone:
             spread = choice.mode is Mode.SPREAD and self.task.body.params
             which = (
-                b("mod", self[self.task.body.params[-1]], target.copies.count)
+                b("mod", self[self.task.body.params[-1]], target.copies.number)
                 if spread
                 else b.op("worker", [], [I32])[0]
             )
-            which = b("mod", which, target.copies.count) if choice.mode is Mode.SPREAD and not spread else which
+            which = b("mod", which, target.copies.number) if choice.mode is Mode.SPREAD and not spread else which
         starts, extents = self.box(target)
         offset = recipes.flat_index(b, [b("sub", i, start) for i, start in zip(index, starts, strict=True)], extents)
         b.accumulate(copies, [which, offset], b.cast(value, copies.type), exclusive=choice.mode is Mode.PRIVATE)
@@ -110,7 +110,7 @@ class _Scheduling(Rewriter):
 
     def cleared_copies(self, target: Target) -> Buffer:
         b, type = self.b, F64 if self.scheduler.machine.has_f64 else target.buffer.type
-        copies = Buffer(f"{target.buffer.name}.copies", type, (target.copies.count, target.copies.stride), "scratch")
+        copies = Buffer(f"{target.buffer.name}.copies", type, (target.copies.number, target.copies.stride), "scratch")
 
         def clear(*index: Value) -> Sequence[Value]:
             b.store(copies, index, const(type, 0))
@@ -125,7 +125,7 @@ class _Scheduling(Rewriter):
         def element(*offsets: Value) -> Sequence[Value]:
             flat = recipes.flat_index(b, offsets, extents)
             [total] = b.loop(
-                target.copies.count, [const(copies.type, 0)], lambda k, s: [b("add", s, b.load(copies, [k, flat]))]
+                target.copies.number, [const(copies.type, 0)], lambda k, s: [b("add", s, b.load(copies, [k, flat]))]
             )
             index = [b("add", offset, start) for offset, start in zip(offsets, starts, strict=True)]
             b.accumulate(target.buffer, index, b.cast(total, target.buffer.type), exclusive=True)

@@ -57,7 +57,7 @@ class Choice(NamedTuple):
 class Copies(NamedTuple):
     """The parameters that describe the private copies of a buffer."""
 
-    count: Param
+    number: Param
     stride: Param
     starts: list[Param]
     extents: list[Param]
@@ -69,7 +69,7 @@ class _Meeting(NamedTuple):
     b: Access
     reach: int | None  # on the first axis of a parallel loop; None if only within one iteration
 
-    def count(self, kind: str) -> int:
+    def involving(self, kind: str) -> int:
         return (self.a.ops[0].kind == kind) + (self.b.ops[0].kind == kind)
 
 
@@ -136,13 +136,13 @@ class Scheduler:
     def _choose(self, target: Target, intervals: Intervals, workers: int, numbers: dict[Param, int]) -> Choice:
         meetings, box, machine = target.real_meetings(intervals), target.box(intervals), self.machine
         across = [m for m in meetings if m.reach is not None]
-        exchanges_alone = not any(m.count("atomic") for m in across)
-        shared = [m for m in across if m.count("accumulate")]
+        exchanges_alone = not any(m.involving("atomic") for m in across)
+        shared = [m for m in across if m.involving("accumulate")]
         reach = max((m.reach or 0 for m in shared), default=0)
-        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.count("accumulate") == 2 for m in shared)
+        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving("accumulate") == 2 for m in shared)
         mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
         can_copy = target.buffer.type.is_float and not target.buffer.container
-        if box is not None and can_copy and not any(m.count("accumulate") == 1 for m in meetings):
+        if box is not None and can_copy and not any(m.involving("accumulate") == 1 for m in meetings):
             is_private = machine.is_cpu or machine.deterministic
             volume = boxes.volume(box)
             terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in target.additions)
@@ -158,7 +158,7 @@ class Scheduler:
         # Each copy starts on a cache line of its own.
         stride = (boxes.volume(box) + 15) // 8 * 8
         return {
-            copies.count: count,
+            copies.number: count,
             copies.stride: stride,
             copies.workers: min(self._workers_for(stride * count * 10, self.machine.threads), stride * count),
             **{param: start for param, (start, _) in zip(copies.starts, box, strict=True)},

@@ -110,8 +110,8 @@ class Run:
     def __call__(self, given: Mapping[Any, int | float | Memory]) -> None:
         variant = self.variant
         layout = self._layout if self._layout and variant.is_compiled else self.prepare()
-        for memory in variant.results.values():
-            memory.owner.fill(0)
+        for result in variant.results.values():
+            result.owner.fill(0)
         memory = variant.arena.provide(layout) if variant.scratch else _NO_SCRATCH
         variant.executable({**given, **self.numbers, **memory, **variant.results})
         if STATUS in variant.results and (status := variant.read(STATUS)[0]):

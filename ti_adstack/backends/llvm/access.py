@@ -8,6 +8,8 @@ from ti_adstack.backends.llvm.lanes import WIDEST_STRIDE
 from ti_adstack.backends.llvm.text import Function, Operand, constant, sequence, tag
 from ti_adstack.ir.types import Type
 
+_CACHE_LINE, _PREFETCH_DISTANCE = 64, 1024  # bytes
+
 
 class Place(NamedTuple):
     base: Operand
@@ -34,6 +36,13 @@ def _spread(f: Function, vector: Operand, stride: int) -> Operand:
         return vector
     picks = (k // stride if k % stride == 0 else vector.lanes for k in range(vector.lanes * stride))
     return f.shuffle(vector, constant(vector.element, 0, vector.lanes), picks)
+
+
+def prefetch(f: Function, place: Place, element_size: int) -> None:
+    """The hardware's own prefetching starts anew at each page, which leaves it behind on several streams at once."""
+    assert place.mask and place.stride
+    for line in range(0, place.mask.lanes * place.stride * element_size, _CACHE_LINE):
+        f.prefetch(f.offset(f.offset(place.base, place.offset), (_PREFETCH_DISTANCE + line) // element_size))
 
 
 def load(f: Function, place: Place) -> Operand:

@@ -9,7 +9,10 @@ from ti_adstack.ir.types import BOOL, Type
 
 _FLOAT_INSTRUCTIONS = {
     **{kind: f"f{kind}" for kind in ("add", "sub", "mul", "div", "rem")},
-    "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
+    "lt": "fcmp olt",
+    "le": "fcmp ole",
+    "eq": "fcmp oeq",
+    "ne": "fcmp une",
 }
 _FLOAT_INTRINSICS = {
     "abs": "fabs",

@@ -1,6 +1,7 @@
 """Branches and loops, scalar or under a mask."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from ti_adstack.backends.llvm.emitter import Emitter
@@ -92,12 +93,13 @@ class ControlEmitter(Emitter):
         """Every carried value is a sum, so each lane keeps a part of it."""
         f, params, trips = self.f, op.body.params[1:], self[op.args[0]]
 
-        def body(remaining: Operand, *parts: Operand) -> list[Operand]:
-            self.enter_lanes(op, lanes, f.binary("sub", trips, remaining), remaining)
+        def add_terms(parts: Sequence[Operand]) -> list[Operand]:
             assert self.mask
             self.values.update(zip(params, parts, strict=True))
-            sums = [f.select(self.mask, new, old) for new, old in zip(self.run(op.body, params), parts, strict=True)]
-            self.leave_lanes()
+            return [f.select(self.mask, new, old) for new, old in zip(self.run(op.body, params), parts, strict=True)]
+
+        def body(remaining: Operand, *parts: Operand) -> list[Operand]:
+            sums = self.across_lanes(op, lanes, f.binary("sub", trips, remaining), remaining, lambda: add_terms(parts))
             return [f.binary("sub", remaining, lanes.width), *sums]
 
         zeros = [constant(element_of(param.type), 0, lanes.width) for param in params]
@@ -149,5 +151,6 @@ class ControlEmitter(Emitter):
         return start
 
     def _drain(self, tiles: dict[Op, Tile], start: Operand) -> None:
-        if adding := [tile for tile in tiles.values() if tile.adds]:
-            self.f.when(self.f.binary("icmp sge", start, 0), lambda: [tile.move(start) for tile in adding])
+        for tile in tiles.values():
+            if tile.adds:
+                self.f.when(self.f.binary("icmp sge", start, 0), functools.partial(tile.move, start))

@@ -5,7 +5,7 @@ varying (a vector). Control flow that differs between lanes runs under a mask, a
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ti_adstack.backends.llvm import access, arithmetic
 from ti_adstack.backends.llvm.addressing import last_offset
@@ -17,6 +17,8 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Value
 from ti_adstack.ir.types import BOOL
 from ti_adstack.passes.analysis import flow
+
+_STAYS_IN_CACHE = 2**17  # elements
 
 
 class Emitter:
@@ -52,14 +54,31 @@ class Emitter:
         """A vector if `model` differs between lanes."""
         return self.vector(value) if model in self.varying else self[value]
 
-    def enter_lanes(self, op: Op, lanes: Lanes, first: Operand, remaining: Operand) -> None:
-        """From here on, the lanes hold the values of a counter from `first`, of which `remaining` are valid."""
+    def across_lanes(
+        self, op: Op, lanes: Lanes, first: Operand, remaining: Operand, body: Callable[[], Sequence[Operand]]
+    ) -> Sequence[Operand]:
+        """Emit `body` with the lanes holding the values of a counter from `first`, of which `remaining` are valid.
+
+        A small body gets a second version for full vectors: masked accesses stream from memory at half the speed.
+        """
+        f, width, extent = self.f, lanes.width, op.args[lanes.counter.index]
         self.lanes, self.values[lanes.counter], self.strides[lanes.counter] = lanes, first, 1
         self.varying = _varying_values(op, lanes.counter)
-        self.mask = self.f.binary("icmp slt", sequence("i32", range(lanes.width)), self.f.splat(remaining, lanes.width))
 
-    def leave_lanes(self) -> None:
+        def version(is_full: bool) -> Sequence[Operand]:
+            self.mask = constant("i1", 1, width)
+            if not is_full:
+                self.mask = f.binary("icmp slt", sequence("i32", range(width)), f.splat(remaining, width))
+            return body()
+
+        if isinstance(extent, Const) and extent.value % width == 0:
+            results = version(True)
+        elif lanes.is_streaming and not (isinstance(extent, Const) and extent.value < width):
+            results = f.branch(f.binary("icmp sge", remaining, width), lambda: version(True), lambda: version(False))
+        else:
+            results = version(False)
         self.lanes, self.mask, self.varying = None, None, set()
+        return results
 
     def region(self, region: Region) -> None:
         for op in region.ops:
@@ -123,7 +142,13 @@ class Emitter:
             return access.Place(
                 base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None
             )
-        return access.Place(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
+        place = access.Place(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
+        if self.lanes and self.lanes.is_streaming and place.is_contiguous and self._is_large(op.buffer):
+            access.prefetch(self.f, place, op.buffer.type.size)
+        return place
+
+    def _is_large(self, buffer: Buffer) -> bool:
+        return buffer.space == "array" or (buffer.space == "field" and last_offset(buffer.handle) > _STAYS_IN_CACHE)
 
     def operand(self, op: Op) -> Operand:
         is_pushed = op.buffer.space == "stack" and self.lanes

@@ -79,7 +79,7 @@ class LlvmExecutable:
     def _launcher(self) -> Callable[[Bindings], None]:
         """Fills in once what no launch changes."""
         pool, slots = threads.pool(), self._emitter.frame.slots
-        fixed = {POOL: pool.address, RUN_POOL: pool.run_address}
+        fixed: dict[Any, int] = {POOL: pool.address, RUN_POOL: pool.run_address}
         fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space == "field"})
         frame = (ctypes.c_uint64 * len(slots))(*(fixed.get(key, 0) for key in slots))
         numbers = [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)]

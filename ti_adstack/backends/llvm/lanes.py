@@ -23,6 +23,7 @@ _GATHER_COST, _TILE_COST = 1.5, 0.45
 class Lanes(NamedTuple):
     counter: Value
     width: int
+    is_streaming: bool  # it does little but move consecutive elements
 
 
 class LaneChooser:
@@ -66,6 +67,8 @@ class LaneChooser:
         size = sum(10 if inner.kind in semantics.TRANSCENDENTAL else 500 if inner.kind == "svd" else 1 for inner in ops)
         size += sum(30 for inner in ops if inner.buffer and self._access_cost(inner, counter, native) > native / 2)
         width = min(native * (4 if size < _SMALL_BODY else 2 if size < _MEDIUM_BODY else 1), _MOST_LANES)
+        if op.kind == "parallel" and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
+            width = min(width, 2 * native)  # more rows at once would compete for the same sets of the cache
         if self.vector_bits < 256:
             width = native  # every masked access is expanded lane by lane
         most = self.intervals.most_trips(counter)
@@ -73,7 +76,8 @@ class LaneChooser:
             width = min(width, native)
         while width > 1 and (width >= 2 * most or (width > native and most % width and most < 2 * width)):
             width //= 2
-        return Lanes(counter, width)
+        is_flat = not any(inner.kind == "loop" for inner in ops)
+        return Lanes(counter, width, size < (_MEDIUM_BODY if is_flat else _SMALL_BODY))
 
     def _cost(self, task: Op, option: dict[Op, Lanes]) -> float:
         total = 0.0

@@ -89,8 +89,10 @@ class _Worker(ControlEmitter):
             self.values[counter] = f.convert("trunc", position, "i32")
         if lanes := self.vectorised.get(op):
             first = f.binary("mul", self[lanes.counter], lanes.width)
-            self.enter_lanes(op, lanes, first, f.binary("sub", self[op.args[lanes.counter.index]], first))
-        self.region(op.body)
+            remaining = f.binary("sub", self[op.args[lanes.counter.index]], first)
+            self.across_lanes(op, lanes, first, remaining, lambda: self.run(op.body, ()))
+        else:
+            self.region(op.body)
 
     def _ceil_div(self, count: Operand, step: Operand) -> Operand:
         return self.f.binary("udiv", self.f.binary("add", count, self.f.binary("sub", step, 1)), step)

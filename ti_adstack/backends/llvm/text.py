@@ -153,6 +153,9 @@ class Function:
     def any(self, mask: Operand) -> Operand:
         return self.binary("icmp ne", self.bits(mask), 0) if mask.lanes else mask
 
+    def all(self, mask: Operand) -> Operand:
+        return self.binary("icmp eq", self.bits(mask), 2**mask.lanes - 1)
+
     def reduce(self, operation: str, a: Operand) -> Operand:
         start = [constant(a.element, -0.0)] if a.is_float else []
         name = f"llvm.vector.reduce.{'f' * a.is_float}{operation}.{tag(a.element, a.lanes)}"
@@ -185,6 +188,10 @@ class Function:
 
     def store(self, pointer: Operand, a: Operand) -> None:
         self.lines.append(f"store {a}, {self.view(pointer, a.element, a.lanes)}, align 1")
+
+    def prefetch(self, pointer: Operand) -> None:
+        """For reading data, into the second-level cache."""
+        self.call("llvm.prefetch.p0i8", "void", 0, self.view(pointer, "i8"), *(constant("i32", k) for k in (0, 2, 1)))
 
     def masked_load(self, pointer: Operand, mask: Operand) -> Operand:
         """From consecutive elements, or from a vector of pointers."""

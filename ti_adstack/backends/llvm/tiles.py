@@ -5,6 +5,8 @@ That turns a gather or a scatter on every trip into a few contiguous loads and s
 
 from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, sequence, tag
 
+_FARTHEST_PREFETCH = 2**15  # elements; what is further ahead would leave the cache before its use
+
 
 class Tile:
     """`side` trips of one access, laid out as one vector for each trip."""
@@ -38,6 +40,9 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
     f = Function(module, name, [f"{element}*", f"{element}*", "i32", "i32*", "i64", "i32"], "noinline")
     tile, base, size, rows, mask, first_trip = f.params
     zeros = constant(element, 0, side)
+    # The hardware cannot follow so many rows at once. Short ones are fetched a whole vector of iterations ahead.
+    next_rows = f.binary("mul", f.binary("sub", f.load(f.offset(rows, 1)), f.load(rows)), lanes)
+    ahead = f.select(f.binary("icmp ult", next_rows, _FARTHEST_PREFETCH), next_rows, constant("i32", 2 * side))
 
     def block(first_lane: Operand) -> None:
         columns = [f.offset(f.offset(tile, first_lane), trip * lanes) for trip in range(side)]
@@ -48,8 +53,8 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
             for start, row in zip(starts, _transposed(f, [f.load(column, side) for column in columns]), strict=True):
                 # An element that got no term may belong to another thread, or lie outside the buffer.
                 touched, pointer = f.binary("fcmp une", row, 0), f.offset(base, start)
-                f.masked_store(pointer, f.binary("fadd", f.masked_load(pointer, touched), row), touched)
-                _prefetch(f, pointer, side)
+                add_row(pointer, row, touched)
+                f.prefetch(f.offset(pointer, ahead))
             vectors = [zeros] * side
         else:
             active = f.binary("lshr", mask, first_lane)
@@ -59,19 +64,21 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
         for column, vector in zip(columns, vectors, strict=True):
             f.store(column, vector)
 
+    def add_row(pointer: Operand, row: Operand, touched: Operand) -> None:
+        f.when(
+            f.all(touched),
+            lambda: f.store(pointer, f.binary("fadd", f.load(pointer, side), row)),
+            lambda: f.masked_store(pointer, f.binary("fadd", f.masked_load(pointer, touched), row), touched),
+        )
+
     def fetch(start: Operand, is_active: Operand) -> Operand:
         limit = f.select(f.binary("icmp ne", is_active, 0), size, constant("i32", 0))
         positions = f.binary("add", f.splat(start, side), sequence("i32", range(side)))
-        _prefetch(f, f.offset(base, start), side)
-        return f.masked_load(f.offset(base, start), f.binary("icmp ult", positions, f.splat(limit, side)))
+        pointer, inside = f.offset(base, start), f.binary("icmp ult", positions, f.splat(limit, side))
+        f.prefetch(f.offset(pointer, ahead))
+        return f.branch(f.all(inside), lambda: [f.load(pointer, side)], lambda: [f.masked_load(pointer, inside)])[0]
 
     f.count(constant("i64", 0), constant("i64", lanes), block, side)
-
-
-def _prefetch(f: Function, pointer: Operand, side: int) -> None:
-    """The hardware cannot follow so many rows at once."""
-    ahead = f.view(f.offset(pointer, 2 * side), "i8")
-    f.call("llvm.prefetch.p0i8", "void", 0, ahead, constant("i32", 0), constant("i32", 2), constant("i32", 1))
 
 
 def _transposed(f: Function, vectors: list[Operand]) -> list[Operand]:
