@@ -57,7 +57,7 @@ def _check_gradients(pool, module, expected, name):
     arrays = pool.load(specs, expected.start)
     ti_adstack.install(**setting.options(expected))
     try:
-        with ti.ad.Tape(arrays["loss"], clear_gradients=False):
+        with setting.applied(), ti.ad.Tape(arrays["loss"], clear_gradients=False):
             module.program(**arrays)
     except Exception as error:  # noqa: BLE001
         excused = setting.may_refuse and isinstance(error, ti_adstack.AdstackError)

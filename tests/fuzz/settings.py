@@ -1,6 +1,9 @@
 """The ways in which a program is differentiated."""
 
+import contextlib
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 
 @dataclass(frozen=True)
@@ -9,10 +12,21 @@ class Setting:
     backend: str = "auto"
     deterministic: bool = False
     tight_budget: bool = False
+    cpu: str = ""
+    as_if_large: bool = False  # several workers and private copies, which programs this small would never get
 
     @property
     def may_refuse(self):
         return self.strategy == "recompute" or self.tight_budget
+
+    @contextlib.contextmanager
+    def applied(self):
+        from ti_adstack.passes import schedule
+
+        with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
+            if self.as_if_large:
+                patches.enter_context(mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _MANY_TERMS=4))
+            yield
 
     def options(self, expected):
         options = {"strategy": self.strategy, "backend": self.backend, "deterministic": self.deterministic}
@@ -28,7 +42,10 @@ SETTINGS = {
         for strategy in ("auto", "stack", "checkpoint", "recompute")
         for backend in ("llvm", "taichi")
     },
-    "deterministic": Setting(deterministic=True),
+    "workers-llvm": Setting(backend="llvm", as_if_large=True),
+    "workers-taichi": Setting(backend="taichi", as_if_large=True),
+    "sse2": Setting(backend="llvm", cpu="sse2", as_if_large=True),
+    "deterministic": Setting(deterministic=True, as_if_large=True),
     "budget": Setting(tight_budget=True),
 }
 

@@ -42,7 +42,7 @@ class Launch:
         self.case = model.case(self.bindings)
         recorded = self.case.resolution.recorded if taped and not model.is_native else _NOTHING_RECORDED
         self.derivative: Derivative = model.derivative(recorded)
-        self.runs_forward = model.runs_forward or bool(recorded)
+        self.runs_forward = model.runs_forward or bool(recorded) or (taped and model.is_slow_for_taichi)
         if repeatable and not model.foreign and kernels.takes_mutable_values(instance.kernel):
             self.runs_forward = True  # with the numbers as they were, whatever has become of the user's objects
         self.records = recording.NOTHING

@@ -25,10 +25,11 @@ from ti_adstack.passes.inductions import close_inductions
 from ti_adstack.passes.invariants import hoist_loads
 from ti_adstack.passes.randomness import SEEDS, seed_draws
 from ti_adstack.runtime.derivative import Derivative
-from ti_adstack.runtime.runnable import Context
+from ti_adstack.runtime.runnable import Context, runs_on_llvm
 
 # A time step in the arguments makes a case of each step. This many are remembered, for the next rollout.
 _MOST_CASES = 8192
+_LARGE_KERNEL = 1000  # operations
 
 T = TypeVar("T")
 
@@ -67,6 +68,9 @@ class Model:
         # Taichi aborts on an atomic product that it can turn into a plain one.
         for_taichi = any(op.attr == "mul" for op in self.source.body.walk() if op.kind == "atomic")
         self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint or for_taichi)
+        # Taichi's time to compile a forward pass grows with the square of its size, and ours does not.
+        is_large = len(ops) > _LARGE_KERNEL and not self.is_native and not context.check_bounds
+        self.is_slow_for_taichi = is_large and runs_on_llvm(self.program, context)
         self._params = list(self.intervals.params)
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}

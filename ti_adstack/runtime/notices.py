@@ -1,6 +1,7 @@
 """What users are told along the way, short of an error."""
 
 import contextlib
+import functools
 import sys
 import threading
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 
 from ti_adstack.errors import AdstackWarning, Location, describe
 
-_PATIENCE = 3.0  # seconds
+_PATIENCE = 2.0  # seconds
 
 
 class Warner:
@@ -24,10 +25,14 @@ class Warner:
             warnings.warn_explicit(describe(reason, where, fix), AdstackWarning, file, line)
 
 
+@functools.lru_cache(maxsize=1)  # one kernel goes through several stages
+def _announce(name: str, where: Location) -> None:
+    print(f"[ti_adstack] Compiling the gradient of `{name}` ({where}) ...", file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def compiling(name: str, where: Location) -> Iterator[None]:
-    message = f"[ti_adstack] Compiling the gradient of `{name}` ({where}) ..."
-    timer = threading.Timer(_PATIENCE, lambda: print(message, file=sys.stderr, flush=True))
+    timer = threading.Timer(_PATIENCE, _announce, (name, where))
     timer.start()
     try:
         yield

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ti_adstack.backends.interface import Executable, Memory
-from ti_adstack.errors import LimitError, NotFiniteError, UnsupportedError
+from ti_adstack.errors import LimitError, Location, NotFiniteError, UnsupportedError
 from ti_adstack.host.kernels import AssertionFailure
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program
@@ -119,25 +119,31 @@ class Run:
             raise _ERRORS[fault.kind](fault.message, where, _FIXES.get(fault.kind))
 
 
+def runs_on_llvm(program: Program, context: Context) -> bool:
+    return context.options.backend != "taichi" and _obstacle(program, context) is None
+
+
+def _obstacle(program: Program, context: Context) -> tuple[str, Location] | None:
+    if not context.device.is_cpu:
+        return f"arch={context.device.name}", program.where
+    if not context.has_direct_arrays:
+        return "an array that is not row-major in the host's memory", program.where
+    from ti_adstack.backends.llvm.executable import obstacle
+
+    found = obstacle(program)
+    return found and (found[0], found[1].where or program.where)
+
+
 def _choose_backend(program: Program, context: Context) -> tuple[str, str | None]:
     """The back end, and why if it is not the first choice."""
     if context.options.backend == "taichi":
         return "taichi", None
-    where, cause = program.where, None
-    if not context.device.is_cpu:
-        cause = f"arch={context.device.name}"
-    elif not context.has_direct_arrays:
-        cause = "an array that is not row-major in the host's memory"
-    else:
-        from ti_adstack.backends.llvm.executable import obstacle
-
-        if found := obstacle(program):
-            cause, where = found[0], found[1].where or where
-    if cause is None:
+    found = _obstacle(program, context)
+    if found is None:
         return "llvm", None
-    reason = f"the LLVM back end does not serve {cause}"
+    reason = f"the LLVM back end does not serve {found[0]}"
     if context.options.backend == "llvm":
-        raise UnsupportedError(f"{reason}.", where, "Use backend='auto', which falls back to the Taichi back end.")
+        raise UnsupportedError(f"{reason}.", found[1], "Use backend='auto', which falls back to the Taichi back end.")
     return "taichi", reason
 
 
