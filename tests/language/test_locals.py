@@ -191,7 +191,7 @@ def test_side_effects_in_the_condition_of_a_while(bench):
 
     def twin(a, b, c):
         trips = 0
-        while (a := a * (1 + b)) < 3 and (trips := trips + 1) <= 3:
+        while ((a := a * (1 + b)) < 3) & ((trips := trips + 1) <= 3):  # Taichi makes calls before it short-circuits
             a += c
         return a * trips / 9
 

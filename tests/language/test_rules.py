@@ -11,6 +11,17 @@ from ti_adstack.passes import derivatives
 
 from .bench import POINTS, close
 
+
+def frexp(a, b, c):
+    mantissa, _ = ti.frexp(9 * a)
+    _, exponent = ti.frexp(9 * b)
+    return mantissa * exponent
+
+
+def unchosen_direction(a, b, c):
+    return ti.select(c > 0, ti.Vector([a, b]).normalized().sum(), a)
+
+
 # Each operand differs from the others, so that a rule that mixes them up fails.
 RULES = {
     "add": lambda a, b, c: a + b,
@@ -46,7 +57,6 @@ COMPOSITES = {
     "truncation": lambda a, b, c: ti.cast(9 * a - 4, ti.i32) * b,
     "many operands": lambda a, b, c: ti.max(a, b, c) * ti.min(a, b, c, 0.5),
     "one value twice": lambda a, b, c: a * a + b / b + ti.max(c, c) + ti.atan2(a, a) + b**b - (c - c),
-    "frexp": (lambda a, b, c: ti.frexp(9 * a)[0] * ti.frexp(9 * b)[1], lambda a, b, c: _frexp_twin(a, b)),
 }
 # function, point, gradient
 CONVENTIONS = {
@@ -73,16 +83,8 @@ CONVENTIONS = {
     "root that loses a max": (lambda a, b, c: ti.max(ti.sqrt(a), b), (0, 1, 0), (0, 1, 0)),
     "squared norm at zero": (lambda a, b, c: ti.Vector([a, b, c]).norm() ** 2, (0, 0, 0), (0, 0, 0)),
     "cubed norm at zero": (lambda a, b, c: ti.Vector([a, b]).norm() ** 3 + c, (0, 0, 0), (0, 0, 1)),
-    "unchosen direction": (
-        lambda a, b, c: ti.select(c > 0, ti.Vector([a, b]).normalized().sum(), a),
-        (0, 0, 0),
-        (1, 0, 0),
-    ),
+    "unchosen direction": (unchosen_direction, (0, 0, 0), (1, 0, 0)),
 }
-
-
-def _frexp_twin(a, b):
-    return math.frexp(9 * a)[0] * math.frexp(9 * b)[1]
 
 
 def test_every_rule_has_a_case():
@@ -99,6 +101,15 @@ def test_rem_against_finite_differences(bench):
     """Taichi's LLVM back ends abort on `raw_mod` of floats, so only the adjoint runs."""
     gradients = bench.differentiate(lambda a, b, c: ti.raw_mod(7 * a - 4, b), POINTS, forward=False)[1]
     close(gradients, [central_differences(lambda p: math.fmod(7 * p[0] - 4, p[1]), point) for point in POINTS])
+
+
+def test_frexp_against_finite_differences(bench):
+    """Taichi has no `frexp` on the CPU, so only the adjoint runs."""
+
+    def twin(point):
+        return math.frexp(9 * point[0])[0] * math.frexp(9 * point[1])[1]
+
+    close(bench.differentiate(frexp, POINTS, forward=False)[1], [central_differences(twin, point) for point in POINTS])
 
 
 @pytest.mark.parametrize("name", CONVENTIONS)

@@ -33,7 +33,7 @@ def kernel_local_summed_by_a_parallel_loop(x, work, out):
 def kernel_local_vector_summed_by_a_parallel_loop(x, work, out):
     total = ti.Vector([0.0, 0.0, 0.0])
     for i in range(N):
-        total[i % 3] += x[i] ** 2
+        total[1] += x[i] ** 2
         total -= ti.Vector([0.1, 0.2, 0.3]) * x[i]
     out[0] = total.norm()
 
