@@ -41,7 +41,7 @@ def import_case(path):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     # Bypasses the bytecode cache, which would litter the folder of cases.
-    exec(compile(path.read_text(), str(path), "exec"), module.__dict__)  # noqa: S102
+    exec(compile(path.read_text(), str(path), "exec"), module.__dict__)
     return module
 
 

@@ -54,7 +54,7 @@ class Pool:
                 fields += [(spec, field) for field in ([array, array.grad] if spec.grad else [array])]
         if fields:
             scalars = [field.get_scalar_field(0) if spec.components else field for spec, field in fields]
-            for (spec, field), address in zip(fields, _addresses(scalars)):
+            for (spec, field), address in zip(fields, _addresses(scalars), strict=False):
                 pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_int32 if spec.ints_below else ctypes.c_double))
                 flat = np.ctypeslib.as_array(pointer, (int(np.prod(spec.full_shape)),))
                 self._memory[id(field)] = flat.reshape(spec.full_shape)

@@ -44,7 +44,7 @@ def _check_forward(pool, module, expected):
     arrays = pool.load(specs, expected.start)
     try:
         module.program(**arrays)
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         return _raised("failed", FORWARD, error)
     wrong = difference(pool.read(specs).values, expected.end.values, expected)
     return Outcome("failed", FORWARD, "wrong value", wrong) if wrong else Outcome("passed", FORWARD)
@@ -59,7 +59,7 @@ def _check_gradients(pool, module, expected, name):
     try:
         with setting.applied(), ti.ad.Tape(arrays["loss"], clear_gradients=False):
             module.program(**arrays)
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         excused = setting.may_refuse and isinstance(error, ti_adstack.AdstackError)
         return _raised("refused" if excused else "failed", name, error)
     finally:

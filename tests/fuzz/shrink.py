@@ -34,7 +34,7 @@ def _candidates(source):
         for body in (getattr(parent, "body", None), getattr(parent, "orelse", None)):
             if not isinstance(body, list):
                 continue
-            for before, node in reversed(list(zip([None, *body], body))):
+            for before, node in reversed(list(zip([None, *body], body, strict=False))):
                 first = before if _is_loop_config(before) else node
                 if len(body) > 1 + (first is before) and not _is_loop_config(node):
                     deletions.append(without(first, node))

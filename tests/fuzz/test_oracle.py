@@ -1,5 +1,6 @@
 """Checks of the oracle and the generator that need no compiler."""
 
+import contextlib
 import re
 import textwrap
 
@@ -37,10 +38,8 @@ def sample():
     kept = []
     for number in range(150):
         source = numbered_program(0, number)
-        try:
+        with contextlib.suppress(Discard):
             kept.append((source, evaluate(source)))
-        except Discard:
-            pass
     assert len(kept) > 120
     return kept
 

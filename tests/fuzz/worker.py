@@ -24,7 +24,7 @@ def _serve(connection):
         try:
             for outcome in check(pool, path, setting_names):
                 connection.send(outcome)
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             connection.send(Outcome("failed", kind="tester error", detail=repr(error)))
         connection.send(None)
 

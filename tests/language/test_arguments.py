@@ -113,6 +113,19 @@ def test_numpy_arrays_are_constants():
     close(copy, VALUES[:4, 0, 0])
 
 
+def test_a_column_major_numpy_array(auto):
+    x, loss = filled(VALUES[:, 0]), scalar()
+
+    @ti.kernel
+    def energy(weights: ti.types.ndarray()):
+        for i, j in x:
+            loss[None] += weights[i, j] * x[i, j]
+
+    with ti.ad.Tape(loss):
+        energy(np.asfortranarray(VALUES[:, 1]))
+    close(x.grad.to_numpy(), VALUES[:, 1])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_torch_tensors(dtype):
     torch = pytest.importorskip("torch")

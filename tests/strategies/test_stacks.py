@@ -161,6 +161,25 @@ def test_64_threads_of_five_million_trips_run_in_16_mb(start):
     assert 0 < kernel["stack_bytes"] <= 16e6
 
 
+def test_an_element_that_a_long_loop_updates_in_place_is_checkpointed_like_a_local(start, backend):
+    start(F64, backend=backend, memory_budget="1MB")
+    x, loss = ti.field(ti.f64, 64, needs_grad=True), ti.field(ti.f64, (), needs_grad=True)
+    first, trips, rate = np.linspace(0.5, 1.5, 64), 100_000, 1e-5
+    x.from_numpy(first)
+
+    @ti.kernel
+    def decay():
+        for i in x:
+            for _ in range(trips):
+                x[i] /= 1 + rate * x[i]
+            loss[None] += x[i]
+
+    with ti.ad.Tape(loss):
+        decay()
+    assert_allclose(x.grad.to_numpy(), (1 + trips * rate * first) ** -2, rtol=1e-8)
+    assert ti_adstack.report().to_dict()["tapes"][-1]["saved_bytes"] == 64 * 8
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

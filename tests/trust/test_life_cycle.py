@@ -72,6 +72,14 @@ def test_uninstall_leaves_taichi_exactly_as_it_was(start):
     assert "setter" not in vars(SNodeHostAccessor)
 
 
+def test_nothing_of_ours_keeps_an_old_program_alive(each_backend):
+    """Collected later, it would free memory that the next program is using."""
+    program = ti.lang.impl.get_runtime().prog
+    references = sys.getrefcount(program)
+    assert is_right(define())
+    assert sys.getrefcount(program) == references
+
+
 def test_the_decorator_works_alone_and_sees_what_other_kernels_overwrite(start):
     ti.init(arch=ti.cpu, offline_cache=False)
     decorated, plain = ti_adstack.differentiable(define()), define()

@@ -63,7 +63,7 @@ def test_a_stack_too_large_to_index(tmp_path):
 
 
 def test_a_record_too_large_to_index(tmp_path):
-    lines = ["for _ in range(n):", " x[i] = ti.sin(x[i])"]
+    lines = ["for j in range(n):", " x[(i + j // n) % 4] = ti.sin(x[(i + j // n) % 4])"]
     call = "with ti.ad.Tape(ti.field(ti.f32, (), needs_grad=True), clear_gradients=False): kernel(2**30)"
     assert "the limit for one launch is 2**31" in outcome(tmp_path, lines, call=call)
 

@@ -1,5 +1,6 @@
 """Evaluates the expressions of a trace, turning every vector and matrix into its scalars."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,7 @@ class Place(NamedTuple):
     """Components of a local, or of one element of a field or array. `positions` are row-major and may vary."""
 
     root: trace.Variable | trace.Global
-    index: Sequence[Value]
+    element: Sequence[Value]
     shape: trace.Shape
     positions: Sequence[Value]
 
@@ -104,7 +105,7 @@ class Expressions:
             outcomes.append(self.evaluate(node))
             return outcomes[-1].values
 
-        arms = [b.region((), lambda node=node: arm(node)) for node in (then, otherwise)]
+        arms = [b.region((), functools.partial(arm, node)) for node in (then, otherwise)]
         self.evaluated = known
         shape = max(outcome.shape for outcome in outcomes)
         type = types.promote(*(outcome.values[0].type for outcome in outcomes))
@@ -146,8 +147,8 @@ class Expressions:
             b.where = node.where
             index = [b("sub", i, offset) for i, offset in zip(index, root.offsets or [0] * len(index), strict=True)]
             if root.clamped:
-                extents = zip(index, self._buffer(root, 0).shape, strict=False)
-                index = [b("min", b("max", i, 0), b("sub", extent, 1)) for i, extent in extents]
+                axes = zip(index, self._buffer(root, 0).shape, strict=False)
+                index = [b("min", b("max", i, 0), b("sub", extent, 1)) for i, extent in axes]
             return _whole(root, index, root.element_shape)
         outer = self.place(node.base)
         extents = [i32(extent) for extent in outer.shape]
@@ -159,7 +160,7 @@ class Expressions:
         elif isinstance(outer.root, trace.Global) and outer.root.clamped:
             picked = [b("min", b("max", position, 0), len(outer.positions) - 1) for position in picked]
         b.where = node.where
-        return Place(outer.root, outer.index, node.shape, picked)
+        return Place(outer.root, outer.element, node.shape, picked)
 
     def _size(self, root: trace.Variable | trace.Global) -> int:
         return math.prod(root.element_shape if isinstance(root, trace.Global) else self.locals[root].shape)
@@ -177,11 +178,11 @@ class Expressions:
             trailing = (
                 [b("floordiv", position, shape[1]), b("mod", position, shape[1])] if len(shape) == 2 else [position]
             )
-            return act(self._buffer(root, 0), [*place.index, *trailing[: len(shape)]])
+            return act(self._buffer(root, 0), [*place.element, *trailing[: len(shape)]])
 
         def among(low: int, high: int) -> Sequence[Value]:
             if high - low == 1:
-                return [act(self._buffer(root, low), place.index)]
+                return [act(self._buffer(root, low), place.element)]
             middle = (low + high) // 2
             return b.branch(b("lt", position, middle), lambda: among(low, middle), lambda: among(middle, high))
 

@@ -1,1 +1,1 @@
-"""Every use of Taichi's private names. The rest of the compiler reaches Taichi through this package or its public API."""
+"""Every use of Taichi's private names. The rest of the compiler uses this package or Taichi's public API."""

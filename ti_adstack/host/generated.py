@@ -95,12 +95,14 @@ class GeneratedKernel:
     """Compiled when it is made, once for every kind of array. It lasts as long as Taichi's current program."""
 
     def __init__(self, source: KernelSource, settings: Mapping[str, Any]) -> None:
-        self._program = state.runtime().prog
+        # Not its program: one that outlives ti.reset frees memory of the next when it is collected.
+        self._runtime = state.runtime()
         self._first_settings: Mapping[str, Any] | None = settings
         kernel = kernels.new_kernel(self._define(source))
         with state.configured(**settings), _plain_front_end():
             self._kernel = kernel.compiled_kernels[kernel.ensure_compiled(*(p.example for p in source.parameters))]
-            self._code = self._program.compile_kernel(state.config(), self._program.get_device_caps(), self._kernel)
+            program = self._runtime.prog
+            self._code = program.compile_kernel(state.config(), program.get_device_caps(), self._kernel)
         self._prints, self._is_cuda = kernel.has_print, state.config().arch == ti.cuda
         slots = [((slot,), parameter) for slot, parameter in enumerate(source.parameters)]
         self._slots = [(slot, p.rank, scalar_setter(p.type)) for slot, p in slots]
@@ -118,20 +120,26 @@ class GeneratedKernel:
                 address = self._address(argument, staged)
                 context.set_arg_external_array_with_shape(slot, address, argument.nbytes, argument.shape[:rank], 0)
         if self._first_settings is None:
-            self._program.launch_kernel(self._code, context)
+            self._runtime.prog.launch_kernel(self._code, context)
         else:
             # CUDA's machine code is made only now, by the configuration of this moment.
             with state.configured(**self._first_settings):
-                self._program.launch_kernel(self._code, context)
+                self._runtime.prog.launch_kernel(self._code, context)
             self._first_settings = None
         if self._prints:
             ti.sync()
         for tensor, copy in staged:
-            tensor.detach().copy_(copy)
+            if isinstance(tensor, np.ndarray):
+                np.copyto(tensor, copy)
+            else:
+                tensor.detach().copy_(copy)
 
     def _address(self, array: Any, staged: list[tuple[Any, Any]]) -> int:
         if isinstance(array, np.ndarray):
-            return array.ctypes.data
+            if array.flags.c_contiguous:
+                return array.ctypes.data
+            staged.append((array, np.ascontiguousarray(array)))
+            return staged[-1][1].ctypes.data
         if array.device.type != "cpu" and not (array.is_cuda and self._is_cuda):
             staged.append((array, array.detach().cpu()))
             return staged[-1][1].data_ptr()

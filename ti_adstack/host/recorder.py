@@ -28,7 +28,12 @@ from ti_adstack.ir.types import I32
 
 N = TypeVar("N", bound=trace.Node)
 
-_ELEMENTWISE = ["neg", "sqrt", "round", "floor", "ceil", "abs", "sin", "asin", "cos", "acos", "tan", "tanh", "rsqrt", "exp", "log", "popcnt", "clz", "select", "ifte", "cmp_le", "cmp_lt", "cmp_ge", "cmp_gt", "cmp_ne", "cmp_eq", "bit_and", "bit_or", "bit_xor", "bit_shl", "bit_shr", "bit_sar", "bit_not", "logic_not", "logical_and", "logical_or", "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "max", "min", "atan2", "pow", "frexp"]
+_ELEMENTWISE = (
+    *("neg", "sqrt", "round", "floor", "ceil", "abs", "sin", "asin", "cos", "acos", "tan", "tanh", "rsqrt", "exp"),
+    *("log", "popcnt", "clz", "select", "ifte", "cmp_le", "cmp_lt", "cmp_ge", "cmp_gt", "cmp_ne", "cmp_eq", "bit_and"),
+    *("bit_or", "bit_xor", "bit_shl", "bit_shr", "bit_sar", "bit_not", "logic_not", "logical_and", "logical_or"),
+    *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "max", "min", "atan2", "pow", "frexp"),
+)
 _ATOMICS = ("add", "sub", "mul", "min", "max", "bit_and", "bit_or", "bit_xor")
 _FOREIGN_CALLS = {
     (core, "insert_internal_func_call"): "a call into Taichi's runtime",

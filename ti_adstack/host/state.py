@@ -18,7 +18,7 @@ SUPPORTED_VERSIONS = ((1, 7, 0), (1, 7, 4))
 
 def require_supported_taichi() -> None:
     oldest, newest = SUPPORTED_VERSIONS
-    if tuple(ti.__version__[:2]) != oldest[:2]:
+    if not oldest <= tuple(ti.__version__) <= newest:
         found, low, high = (".".join(map(str, version)) for version in (ti.__version__, oldest, newest))
         raise AdstackError(
             f"ti_adstack works with Taichi {low} to {high}, and this is Taichi {found}.",

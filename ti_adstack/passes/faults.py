@@ -11,6 +11,8 @@ from ti_adstack.ir.types import I32
 # Zero, or one more than the position of the first fault in the program's list.
 STATUS = Buffer("status", I32, (), "result")
 
+ENDLESS = Fault("limit", "this loop runs 2**31 trips or more, which is past the limit.")
+
 Faults = list[tuple[Fault, Location | None]]
 
 

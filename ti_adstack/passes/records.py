@@ -7,7 +7,7 @@ what gets differentiated, loads it from there.
 from collections.abc import Collection, Sequence
 
 from ti_adstack.errors import UnsupportedError
-from ti_adstack.ir.nodes import Buffer, Op, Parallel, Param, Program, Value, const
+from ti_adstack.ir.nodes import TRUE, Buffer, Op, Parallel, Param, Program, Value, const
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import flow
@@ -15,6 +15,7 @@ from ti_adstack.passes.analysis.hazards import is_contest
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.cleanup import remove_dead_code
 from ti_adstack.passes.counting import Tally
+from ti_adstack.passes.faults import ENDLESS
 from ti_adstack.passes.replay import copy_counting
 
 # Zero when a launch is run again, so that it prints only once.
@@ -66,10 +67,14 @@ class _Forward(Rewriter):
         b.when(fits, lambda: b.store(records.buffers[op], self.map(counters), value))
 
     def visit_loop(self, op: Op) -> Sequence[Value]:
-        if op.body.params[0] not in self.records.tally.positions:
-            return self.copy(op)
-        results, count = copy_counting(self, op, self[op.args[0]])
-        self.records.tally.note(self.b, op.body.params[0], count)
+        if op.body.params[0] in self.records.tally.positions:
+            results, count = copy_counting(self, op, self[op.args[0]])
+            self.records.tally.note(self.b, op.body.params[0], count)
+        else:
+            results = list(self.copy(op))
+        if op.attr.source and op.attr.source.keyword == "while":
+            self.b.where = op.where
+            self.b.check(self.b("not", results[0] if op.attr.guarded else TRUE), ENDLESS)
         return results
 
     def visit_parallel(self, op: Op) -> Sequence[Value]:

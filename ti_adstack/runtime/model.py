@@ -23,6 +23,7 @@ from ti_adstack.passes.atomics import resolve_atomics
 from ti_adstack.passes.cleanup import simplify
 from ti_adstack.passes.inductions import close_inductions
 from ti_adstack.passes.invariants import hoist_loads
+from ti_adstack.passes.promotion import promote_elements
 from ti_adstack.passes.randomness import SEEDS, seed_draws
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Context, runs_on_llvm
@@ -149,7 +150,7 @@ def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[P
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
-    return verify(seed_draws(program if check_bounds else hoist_loads(program))), fixes_order
+    return verify(seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))), fixes_order
 
 
 def _sums_floats(op: Op) -> bool:

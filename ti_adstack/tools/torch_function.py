@@ -27,7 +27,7 @@ def torch_function(kernel: Any) -> Callable[..., Any]:
     try:
         importlib.import_module("torch")
     except ImportError as error:
-        fix = "Run: pip install 'ti_adstack[torch]'"
+        fix = "Run `pip install torch`, or install ti_adstack with its extra `torch`."
         raise AdstackError("torch_function needs PyTorch, which is missing.", kernels.calling_line(), fix) from error
     from ti_adstack.tools import torch_bridge
 

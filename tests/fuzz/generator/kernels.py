@@ -80,7 +80,7 @@ def parallel_header(scope, size):
     source = f"ti.ndrange{shape}" if form == "ndrange" else spec.name
     names = [f"I[{axis}]" if form == "grouped" else "ij"[axis] for axis in range(len(shape))]
     header = f"for I in ti.grouped({source}):" if form == "grouped" else f"for {', '.join(names)} in {source}:"
-    return header, [Int(name, 0, extent - 1) for name, extent in zip(names, shape)], shape, True
+    return header, [Int(name, 0, extent - 1) for name, extent in zip(names, shape, strict=False)], shape, True
 
 
 def choose_access(dice, spec, indices, shape):
@@ -88,7 +88,7 @@ def choose_access(dice, spec, indices, shape):
         return Access("add")
     if spec.zeros:
         return Access("read")
-    ownable = len(spec.shape) >= len(shape) and all(a >= b for a, b in zip(spec.shape, shape))
+    ownable = len(spec.shape) >= len(shape) and all(a >= b for a, b in zip(spec.shape, shape, strict=False))
     atomic = not spec.ints_below
     mode = dice.weighted((8, "read"), (7 * ownable, "own"), (2 * atomic, "add"), (2 * atomic, "other"))
     if mode != "own":

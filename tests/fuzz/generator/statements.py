@@ -148,10 +148,7 @@ def write(scope, value=None, spec=None):
     if spec.components and mode in ("own", "free", "add") and value is None and dice.chance(60):
         operator = "+=" if mode == "add" else dice.pick(("=", "+=", "*="))
         return f"{ex.element(scope, spec)} {operator} {ex.vector(scope)}"
-    if mode in ATOMICS:
-        forms = ATOMICS[mode]
-    else:
-        forms = STORES if dice.chance(75) else ATOMICS[dice.pick(ATOMIC_MODES)]
+    forms = ATOMICS[mode] if mode in ATOMICS else STORES if dice.chance(75) else ATOMICS[dice.pick(ATOMIC_MODES)]
     return dice.pick(forms).format(target=ex.scalar_element(scope, spec), value=value or ex.real(scope, 2))
 
 

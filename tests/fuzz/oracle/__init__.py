@@ -25,7 +25,7 @@ def evaluate(source, start=None, backwards=False):
     """Raises `Discard` near a kink or on a blow-up. `backwards` reverses the parallel loops, to expose a race."""
     taichi = Taichi(backwards)
     names = {"ti": taichi}
-    exec(as_python(source), names)  # noqa: S102
+    exec(as_python(source), names)
     module = SimpleNamespace(**names)
     start = start or initial_state(module)
     arrays = {spec.name: Array(spec, start.values[spec.name], taichi) for spec in array_specs(module)}
@@ -36,7 +36,7 @@ def evaluate(source, start=None, backwards=False):
 
     seeds = []
     for name, grad in start.grads.items():
-        seeds += zip(arrays[name].cells.values(), grad.ravel().tolist())
+        seeds += zip(arrays[name].cells.values(), grad.ravel().tolist(), strict=False)
     adjoints = backpropagate(seeds)
 
     end = State({}, {})

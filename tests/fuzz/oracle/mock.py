@@ -14,7 +14,7 @@ MOST_TRIPS = 100_000
 
 def _checked(index, shape):
     index = () if index is None else index if isinstance(index, tuple) else (index,)
-    if len(index) != len(shape) or not all(0 <= i < n for i, n in zip(index, shape)):
+    if len(index) != len(shape) or not all(0 <= i < n for i, n in zip(index, shape, strict=True)):
         raise IndexError(f"{index} is outside {shape}")
     return index
 
@@ -45,7 +45,7 @@ class Array:
     def __init__(self, spec, values, taichi):
         self.spec, self.taichi = spec, taichi
         wrap = int if spec.ints_below else Number
-        self.cells = dict(zip(np.ndindex(spec.full_shape), map(wrap, values.ravel().tolist())))
+        self.cells = dict(zip(np.ndindex(spec.full_shape), map(wrap, values.ravel().tolist()), strict=True))
         self.inputs = dict(self.cells)  # What `.grad` is taken with respect to.
         self.touched = set()
 

@@ -13,7 +13,7 @@ class _AsPython(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node):
         if any(ast.unparse(decorator) == "ti.kernel" for decorator in node.decorator_list):
-            for before, loop in zip([ast.Pass(), *node.body], node.body):
+            for before, loop in zip([ast.Pass(), *node.body], node.body, strict=False):
                 if isinstance(loop, ast.For) and not ast.unparse(before).startswith("ti.loop_config"):
                     loop.iter = _statement(f"ti.parallel({ast.unparse(loop.iter)})").value
         return self.generic_visit(node)

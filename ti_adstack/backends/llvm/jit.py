@@ -13,6 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ti_adstack.backends.llvm import cache
+from ti_adstack.errors import OptionError
 
 _BITCODE = Path(__file__).with_name("bitcode")
 _library_numbers = itertools.count()
@@ -73,9 +74,9 @@ def _target(name: str) -> Target:
         vector_bits = 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
         return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bits)
     if name not in _NAMED_TARGETS:
-        raise ValueError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
+        raise OptionError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
     if not features.get(name):
-        raise ValueError(f"TI_ADSTACK_CPU is {name!r}, which this CPU does not support")
+        raise OptionError(f"TI_ADSTACK_CPU is {name!r}, which this CPU does not support")
     return _NAMED_TARGETS[name]
 
 

@@ -41,7 +41,7 @@ class LaneChooser:
         return min(reversed(options), key=lambda option: self._cost(task, option))
 
     def can_tile(self, op: Op, counter: Value) -> bool:
-        """Whether each lane walks along a row of its own, so that rows can be moved a block at a time and transposed."""
+        """Whether each lane walks along a row of its own, so that blocks of rows can be moved and transposed."""
         loop = next((outer for outer in reversed(self.affine.around[op]) if outer.kind == "loop"), None)
         if loop is None or not op.buffer.type.is_float or op.buffer.space == "stack" or op.args[0].type.bits != 32:
             return False

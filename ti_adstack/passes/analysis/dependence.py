@@ -46,7 +46,7 @@ def distance(
 
 
 def distances(a: Access, b: Access, indices: Sequence[Value], intervals: Intervals) -> dict[Value, Interval] | None:
-    """For the counters of one loop around both, those in which they can differ when they meet. None if they never do."""
+    """For the counters of one loop around both, those in which they can differ when they meet; None if never."""
     equal = set(a.counters[: a.counters.index(indices[0])]) if indices else set()
     if not indices and distance(a, b, None, equal, intervals) is None:
         return None

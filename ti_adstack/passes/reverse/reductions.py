@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Fault, Op, Value, const, i32
+from ti_adstack.ir.nodes import Op, Value, const, i32
 from ti_adstack.passes.analysis.recurrences import Slope
+from ti_adstack.passes.faults import ENDLESS
 from ti_adstack.passes.reverse.totals import Totals
 
 if TYPE_CHECKING:
     from ti_adstack.passes.reverse.sweep import Sweep
-
-ENDLESS = Fault("limit", "this loop runs 2**31 trips or more, which is past the limit.")
 
 
 class _Later(NamedTuple):
