@@ -426,7 +426,7 @@ def test_source_and_file_names_stay_text(installed, tmp_path):
     page = Page(report.to_html())
     assert "script" not in page.tags
     for shown in (str(report), page.text, report.adjoint()):
-        assert comment in shown
+        assert re.sub(r"\s", "", comment) in re.sub(r"\s", "", shown)  # the table may wrap it
         assert "\x1b" not in shown
         assert module.name in re.sub(r"\s", "", shown)
 

@@ -72,7 +72,8 @@ def ordinary_arguments(name, dtype, samples=SAMPLES):
         return np.tile(x, 2), np.concatenate([random.permutation(x), x * random.uniform(-3, 3, len(x))]).astype(dtype)
     if name == "pow":
         whole_range = random.uniform(-log_max, log_max, len(x)) / np.log(np.abs(x))
-        y = np.concatenate([whole_range, random.uniform(-4, 4, len(x)), random.integers(-9, 9, len(x))])
+        # After ti.init has turned on flush-to-zero, numpy loses the sign of a power that is subnormal in f64.
+        y = np.concatenate([whole_range, random.uniform(-4, 4, len(x)), random.integers(-7, 8, len(x))])
         return np.concatenate([np.abs(x), np.abs(x), x]), y.astype(dtype)
     return (x,)
 

@@ -189,7 +189,7 @@ def test_refusals(start):
 
 def test_missing_torch_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ti_adstack.AdstackError, match=r"ti_adstack\[torch\]"):
+    with pytest.raises(ti_adstack.AdstackError, match=r"extra `torch`"):
         torch_function(multiply)
 
 

@@ -128,7 +128,7 @@ class Expressions:
         # Storing again what `append` stored gives its values a path for the gradient.
         for field, value in zip(node.fields, values, strict=False):
             fits = b("lt", answer, node.container.shape[-1])
-            b.when(fits, lambda field=field, value=value: b.store(field, [*index, answer], value))
+            b.when(fits, functools.partial(b.store, field, [*index, answer], value))
         return b.cast(answer, BOOL) if node.action == "is_active" else answer
 
     # Places
