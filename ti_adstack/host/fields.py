@@ -63,7 +63,6 @@ class Catalogue:
         self._buffers: dict[int, Buffer] = {}
         self._containers: dict[int, Container] = {}
         self._trees: dict[int, Tree] = {}
-        self._dead: set[int] = set()
 
     def buffer(self, snode: Any, grad: Any = None) -> Buffer:
         """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
@@ -100,19 +99,14 @@ class Catalogue:
         return [container for container in found if container]
 
     def forget_tree(self, tree_id: int) -> None:
-        """Taichi hands the number of a destroyed tree to the next one."""
-        self._trees.pop(tree_id, Tree()).destroyed = True
-        self._dead.update(leaf.id for leaf in _leaves(state.runtime().prog.get_snode_root(tree_id)))
+        """Trees go by their root, since Taichi hands the number of a destroyed tree to the next one."""
+        self._trees.setdefault(state.runtime().prog.get_snode_root(tree_id).id, Tree()).destroyed = True
 
     def _describe(self, snode: Any) -> Buffer:
         path = [snode]
         while path[0].parent.type.name != "root":
             path.insert(0, path[0].parent)
-        tree = (
-            Tree(destroyed=True)
-            if snode.id in self._dead
-            else self._trees.setdefault(snode.get_snode_tree_id(), Tree())
-        )
+        tree = self._trees.setdefault(path[0].parent.id, Tree())
         container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
         byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
         plain = container is None and not any(node.type.name in _QUANTISED for node in path)
