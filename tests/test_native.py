@@ -194,6 +194,11 @@ REFUSED = [
         in_loop("a = 0.3", "if x[i, j] > 0.7:", "    a = x[i, j]", "s += a", "if j > 0:", "    s += a * a  # here"),
     ),
     ("whose bound", in_loop("for k in range(j):  # here", "    s += x[i, j] * x[i, k]")),
+    (
+        "another inner loop beside it",
+        "if count[i] > 1:\n    for j in range(4):  # here\n        y[i] += x[i, j]\n"
+        "for k in range(4):\n    y[i] += x[i, k]",
+    ),
     ("inside a branch", "s = 0.0\nif count[i] > 1:\n    for j in range(4):  # here\n        s += x[i, j]\ny[i] = s"),
     ("repeats this store", "y[i] = 0  # here\nfor j in range(4):\n    y[i] += x[i, j]"),
     ("wrong order", "for j in range(4):\n    t[i, j] = x[i, j]\nfor j in range(4):\n    y[i] += t[i, j]  # here"),

@@ -89,6 +89,10 @@ def _left_out(blocks: set[trace.Body], replayed: set[trace.Body], walk: Walk) ->
         is_arm_a_block = arm in blocks and arm not in walk.loops and len(walk.nests[arm]) > 1
         if is_arm_a_block and body in walk.open_regions and (arm in walk.open_regions or arm in replayed):
             yield Finding(Pattern.LOOP_IN_BRANCH, loop.where)
+        nest = walk.nests[body]
+        beside = (o for o in walk.loops if walk.nests[o][1] is nest[1] and o not in nest and body not in walk.nests[o])
+        if any(region not in walk.loops for region in nest[1:]) and any(beside):
+            yield Finding(Pattern.BRANCHED_SIBLINGS, loop.where)
     kinds = {}
     for access in walk.accesses:
         block = next((region for region in access.nest if region in blocks), None)

@@ -22,6 +22,7 @@ class Pattern(enum.Enum):
     RUN_TIME_COMPONENT = enum.auto()
     INNER_BOUND = enum.auto()
     LOOP_IN_BRANCH = enum.auto()
+    BRANCHED_SIBLINGS = enum.auto()
     STORE_BESIDE_LOOP = enum.auto()
     DEPENDENT_SIBLINGS = enum.auto()
 

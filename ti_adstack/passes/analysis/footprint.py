@@ -9,7 +9,7 @@ from ti_adstack.passes.analysis import accesses, boxes
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.boxes import Box
-from ti_adstack.passes.analysis.hazards import Hazards, Resolution
+from ti_adstack.passes.analysis.hazards import Hazards, Resolution, fills_its_box
 from ti_adstack.passes.analysis.intervals import Intervals
 
 # The structure of a sparse tree counts as two elements, so that gaining cells differs from losing them.
@@ -60,6 +60,13 @@ class Footprints:
             [part for part in needs if part.buffer in resolution.on_entry],
             [part for part in needs if part.buffer not in resolution.on_entry] + self._cells,
         )
+
+    def sure_reads(self, intervals: Intervals) -> list[Part]:
+        """Of which every element is read in every run of the launch."""
+        ops = (op for group in self._reads for op in group.ops if self.hazards.always_runs(op, intervals))
+        singles = (accesses.access_of(op, self.intervals.affine) for op in ops if op.kind == "load")
+        found = ((access, access.box(intervals)) for access in singles if fills_its_box(access, intervals))
+        return [Part(access.buffer, box, access.ops[0]) for access, box in found if box is not None]
 
     def _grouped(self, ops: Iterable[Op]) -> list[Access]:
         return accesses.grouped(ops, self.intervals.affine, self.intervals, _GAP)

@@ -62,11 +62,11 @@ class Hazards:
     def is_sure(self, overlap: Overlap, intervals: Intervals) -> bool:
         """Whether a later write destroys a value in every run of this launch."""
         read, write = overlap.read, overlap.write
-        reads = [op for op in overlap.before if self._always_runs(op, intervals)]
-        writes = [op for op in write.ops if self._always_runs(op, intervals) and op.buffer is write.buffer]
+        reads = [op for op in overlap.before if self.always_runs(op, intervals)]
+        writes = [op for op in write.ops if self.always_runs(op, intervals) and op.buffer is write.buffer]
         if read.buffer.space == "structure":
             return False
-        is_exact = _fills_its_box(read, intervals) and _fills_its_box(write, intervals)
+        is_exact = fills_its_box(read, intervals) and fills_its_box(write, intervals)
         apart = read.counters[:1] != write.counters[:1]
         return any(
             self.positions[r] < self.positions[w] and (r.indices == w.indices or (is_exact and apart))
@@ -74,7 +74,7 @@ class Hazards:
             for w in writes
         )
 
-    def _always_runs(self, op: Op, intervals: Intervals) -> bool:
+    def always_runs(self, op: Op, intervals: Intervals) -> bool:
         return all(
             outer.kind != "if"
             and not outer.buffer
@@ -135,7 +135,7 @@ def _is_needed(op: Op, activity: Activity, needed: set[Value]) -> bool:
     return not needed.isdisjoint(op.results) or (op.kind == "parallel" and op in activity.ops)
 
 
-def _fills_its_box(access: Access, intervals: Intervals) -> bool:
+def fills_its_box(access: Access, intervals: Intervals) -> bool:
     moving = [[(atom, step) for atom, step in terms.items() if len(set(intervals[atom])) > 1] for terms in access.terms]
     atoms = [atom for axis in moving for atom, _ in axis]
     is_plain = all(len(axis) <= 1 and all(abs(step) == 1 for _, step in axis) for axis in moving)

@@ -41,6 +41,10 @@ _PATTERNS = {
         "loses the gradient of a local that a loop inside a branch updates",
         "move the branch into the loop",
     ),
+    Pattern.BRANCHED_SIBLINGS: (
+        "can crash or go wrong on a loop inside a branch that has another inner loop beside it",
+        "move the branch into the loop",
+    ),
     Pattern.STORE_BESIDE_LOOP: ("repeats this store instead of differentiating it", _SPLIT),
     Pattern.DEPENDENT_SIBLINGS: ("differentiates two inner loops that share a field in the wrong order", _SPLIT),
 }
