@@ -107,3 +107,19 @@ def test_the_gradient_of_a_random_kernel_needs_its_forward_launch(installed):
         jitter.grad(4.0)
     jitter.grad(2.0)
     assert_allclose(x.grad.to_numpy(), draws)
+
+
+@pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
+def test_a_copy_that_was_taken_before_the_launch_is_not_overwritten(installed):
+    @ti.kernel
+    def square(a: ti.types.ndarray()):
+        for i in a:
+            a[i] = a[i] ** 2
+
+    a, copy = (ti.ndarray(ti.f32, 3, needs_grad=True) for _ in range(2))
+    a.fill(3)
+    copy.fill(3)
+    square(a)
+    copy.grad.fill(1)
+    square.grad(copy)
+    assert copy.grad.to_numpy().tolist() == [6, 6, 6]

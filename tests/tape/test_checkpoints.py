@@ -90,7 +90,7 @@ def test_replays_see_the_same_draws_arguments_and_python_writes(in_f64, capfd):
             gain[0], shift[None] = 1 + t / 50, t / 10
             jolt(t, gain)
         score()
-        draws = drawn.to_numpy()
+        draws = np.array([[drawn[t, i] for i in range(n)] for t in range(steps)])
 
     def twin(x):
         for t in range(steps):
@@ -158,3 +158,102 @@ def test_blocks_keep_their_own_gradient_and_run_their_python_once(in_f64, budget
     assert_allclose(x.to_numpy(), twin(start))
     assert_array_equal(scratch.to_numpy(), np.full(n, 42))
     assert_allclose(scratch.grad.to_numpy(), twin(start) ** 2)
+
+
+def test_a_launch_is_replayable_when_a_write_to_its_array_starts_the_checkpoints(start):
+    start({"default_fp": ti.f64}, memory_budget=16_000)
+    n, steps, begin = 4, 500, np.linspace(0.5, 1.0, 4)
+    x, loss, drawn, table = field(begin), field(0.0), ti.field(ti.f64, n), np.ones(300)
+
+    @ti.kernel
+    def weigh(table: ti.types.ndarray()):
+        for k in table:
+            loss[None] += table[k] * x[0]
+
+    @ti.kernel
+    def jolt(table: ti.types.ndarray()):
+        for k in table:
+            if k < n:
+                drawn[k] = ti.random(ti.f64) * table[k]
+                x[k] += drawn[k]
+
+    @ti.kernel
+    def bend():
+        for i in x:
+            x[i] += 0.001 * ti.sin(x[i])
+            loss[None] += x[i] / steps
+
+    with ti.ad.Tape(loss):
+        weigh(table)
+        table[:] = 2
+        jolt(table)
+        for _ in range(steps):
+            bend()
+
+    def twin(x):
+        total, x = 300 * x[0], x + drawn.to_numpy()
+        for _ in range(steps):
+            x = x + 0.001 * np.sin(x)
+            total += x.sum() / steps
+        return total
+
+    assert last_tape()["replays"] > 0
+    assert_allclose(x.grad.to_numpy(), complex_step(twin, begin))
+
+
+def test_the_gradient_of_an_ndarray_is_not_rolled_back_for_being_passed_as_an_array(start):
+    start({"default_fp": ti.f64}, memory_budget=1000)
+    steps, begin = 60, np.linspace(0.5, 1.0, 4)
+    x, loss, w = field(begin), field(0.0), ti.ndarray(ti.f64, 4, needs_grad=True)
+    w.fill(0.05)
+
+    @ti.kernel
+    def bend(w: ti.types.ndarray()):
+        for i in x:
+            x[i] += w[i] * ti.sin(x[i])
+            loss[None] += x[i]
+
+    with ti.ad.Tape(loss):
+        for step in range(steps):
+            if step % 20 == 10:
+                w.grad.to_numpy()
+            w.grad.fill(0)
+            bend(w)
+
+    def twin(w):
+        x, total = begin, 0
+        for _ in range(steps):
+            x = x + w * np.sin(x)
+            total += x.sum()
+        return total
+
+    assert last_tape()["replays"] > 0
+    assert_allclose(w.grad.to_numpy(), complex_step(twin, np.full(4, 0.05)))
+
+
+def test_the_records_of_a_tape_do_not_pile_up_for_bare_calls(start):
+    n, steps = 2**13, 100
+    budget = 40 * n * 4
+    start(memory_budget=budget)
+    x, loss, tickets = field(np.ones(n)), field(0.0), ti.field(ti.i32, ())
+
+    @ti.kernel
+    def draw(t: ti.i32):
+        for i in x:
+            loss[None] += x[i] * (ti.atomic_add(tickets[None], 1) + t)
+
+    def run():
+        tickets.fill(0)
+        with ti.ad.Tape(loss):
+            for t in range(steps):
+                draw(t)
+
+    run()  # compiles
+    tracemalloc.start()
+    try:
+        run()
+        left, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_allclose(x.grad.to_numpy().sum(), sum(range(n * steps)) + n * sum(range(steps)))
+    assert left < 3 * n * 4  # the last launch's record, and change

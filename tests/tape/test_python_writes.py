@@ -6,6 +6,10 @@ import taichi as ti
 from numpy.testing import assert_allclose, assert_array_equal
 from simulations import field
 
+import ti_adstack
+
+pytestmark = pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
+
 X = np.linspace(0.5, 1.5, 5)
 DATA = np.arange(15.0).reshape(3, 5) / 7
 
@@ -130,3 +134,95 @@ def test_a_tensor_with_a_gradient_that_python_overwrites(installed):
         couple_array(x, w, loss)
     assert_allclose(x.grad.to_numpy(), 2 * X * [2, 2, 4, 2, 2])
     assert_allclose(w.grad.numpy(), X**2 * [2, 2, 1, 2, 2])
+
+
+def test_inputs_that_are_set_in_any_order_keep_their_gradient(installed):
+    controls, loss = field(np.zeros(400)), field(0.0)
+
+    @ti.kernel
+    def use(k: ti.i32):
+        loss[None] += controls[k] ** 2
+
+    with ti.ad.Tape(loss):
+        for k in np.random.default_rng(0).permutation(400).tolist():
+            controls[k] = k
+            use(k)
+    assert_allclose(controls.grad.to_numpy(), 2 * np.arange(400))
+
+
+def test_inputs_that_a_counter_in_a_field_selects_keep_their_gradient(installed):
+    controls, clock, loss = field(np.zeros(5)), field(0, needs_grad=False), field(0.0)
+
+    @ti.kernel
+    def use():
+        loss[None] += controls[clock[None]] ** 2
+
+    with pytest.warns(ti_adstack.AdstackWarning, match="may have touched"), ti.ad.Tape(loss):
+        for t in range(5):
+            clock[None], controls[t] = t, X[t]
+            use()
+    assert_allclose(controls.grad.to_numpy(), 2 * X)
+
+
+def test_a_few_scattered_writes_fit_a_budget_far_below_their_field(start):
+    start(memory_budget="20KB")
+    values = np.linspace(0, 1, 20_000)
+    x, w, loss = field(values), field(values, needs_grad=False), field(0.0)
+    with ti.ad.Tape(loss):
+        couple(x, w, loss)
+        for i in range(0, 20_000, 200):
+            w[i] = 5
+    assert_allclose(x.grad.to_numpy(), 2 * values**2)
+    assert (w.to_numpy()[::200] == 5).all()
+
+
+def test_a_tensor_that_a_block_computes_in_torch(installed):
+    torch = pytest.importorskip("torch")
+    x, loss = field(X), field(0.0)
+    w = torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    angle = torch.tensor(X, requires_grad=True)
+    angle.grad = torch.zeros_like(angle)
+
+    @ti.ad.grad_replaced
+    def grow(rate):
+        w.data[:] = torch.exp(rate * angle.data)
+
+    @ti.ad.grad_for(grow)
+    def _(rate):
+        angle.grad += w.grad * rate * w.data
+        w.grad.zero_()
+
+    with ti.ad.Tape(loss):
+        for rate in (1, 2, 3):
+            grow(rate)
+            couple(x, x, loss)
+            couple_array(x, w, loss)
+    assert_allclose(angle.grad.numpy(), sum(X**2 * rate * np.exp(rate * X) for rate in (1, 2, 3)))
+
+
+def test_a_tensor_whose_memory_is_replaced_is_refused(installed):
+    torch = pytest.importorskip("torch")
+    x, loss, w = field(X), field(0.0), torch.ones(5, dtype=torch.float64)
+    with pytest.raises(ti_adstack.AdstackError, match="`w` was given other memory"), ti.ad.Tape(loss):
+        for _ in range(3):
+            couple_array(x, w, loss)
+            w.data = w.data * 2
+    assert not x.grad.to_numpy().any()
+    assert_array_equal(w.numpy(), np.full(5, 8))
+
+
+def test_a_write_to_a_field_that_no_kernel_uses_activates_its_neighbours(installed):
+    used, unused = ti.field(ti.f64), ti.field(ti.f64)
+    ti.root.pointer(ti.i, 5).place(used, unused)
+    x, loss, used[0] = field(X), field(0.0), 1
+
+    @ti.kernel
+    def over_cells():
+        for i in used:
+            loss[None] += x[i] ** 2
+
+    with ti.ad.Tape(loss):
+        over_cells()
+        unused[3] = 1
+        over_cells()
+    assert_allclose(x.grad.to_numpy(), 2 * X * [2, 0, 0, 1, 0])

@@ -25,6 +25,11 @@ class Array(NamedTuple):
         """Python can write to it without Taichi's knowing."""
         return not isinstance(self.owner, ti.Ndarray)
 
+    @property
+    def has_moved(self) -> bool:
+        """As a tensor does when its `data` is assigned."""
+        return hasattr(self.owner, "data_ptr") and self.owner.data_ptr() != self.start
+
     def span(self, type: Type) -> tuple[int, int]:
         return self.start, self.start + math.prod(self.shape) * type.size
 
@@ -64,8 +69,9 @@ def memory_at(address: int, count: int, type: Type) -> np.ndarray:
     return np.ctypeslib.as_array((ctypes.c_uint8 * (count * type.size)).from_address(address)).view(type.numpy)
 
 
-def write_zero(ndarray: Any, index: tuple[int, ...]) -> None:
-    ndarray.arr.write_float(index, 0.0)
+def hold_tensor(array: Array) -> Any:
+    """An alias that keeps a tensor's memory alive, whatever becomes of the tensor. None for any other array."""
+    return array.owner.detach() if hasattr(array.owner, "detach") else None
 
 
 class OwnNdarray(ti.ScalarNdarray):

@@ -161,11 +161,6 @@ def fields_in(structure: Buffer) -> list[Buffer]:
     return fields_below(structure.handle.ptr)
 
 
-def write_zero(field: Buffer, index: tuple[int, ...]) -> None:
-    """`index` is the user's, padded as Taichi's accessors take it."""
-    field.handle.snode.write_float(index, 0.0)
-
-
 def name_field(field: Any, name: str) -> None:
     """Fields go by the first name that a user's kernel calls them."""
     if isinstance(field, ti.StructField):

@@ -11,6 +11,7 @@ from taichi._snode.snode_tree import SNodeTree
 from taichi.lang._ndarray import NdarrayHostAccessor
 from taichi.lang.enums import AutodiffMode
 from taichi.lang.field import SNodeHostAccessor
+from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
 from ti_adstack.host import fields, kernels
@@ -33,6 +34,11 @@ class Listener(Protocol):
         """`key` is a field's buffer, if any kernel has met it, or the key of an ndarray."""
 
     def fill_needs_launch(self, key: Hashable) -> bool: ...
+
+    def cross_edge_of_block(self) -> None:
+        """A `grad_replaced` or `no_grad` block is about to begin or end."""
+
+    def open_tape(self) -> None: ...
 
     def evaluate_tape(self, tape: Any, evaluate: Callable[[], None]) -> None: ...
 
@@ -68,6 +74,10 @@ def attach(listener: Listener, patches: Patches) -> None:
             listener.forget_kernels()
         original(tree)
 
+    def enter(original: Callable[..., Any], tape: Any) -> Any:
+        listener.open_tape()
+        return original(tape)
+
     def close(original: Callable[..., None], tape: Any, error_type: Any, *rest: Any) -> None:
         listener.close_tape(tape, error_type is not None, lambda: original(tape, error_type, *rest))
 
@@ -79,6 +89,8 @@ def attach(listener: Listener, patches: Patches) -> None:
     patches.replace(NdarrayHostAccessor, "setter", _watched_setter(listener, "ndarray", id))
     patches.around(ti.Ndarray, "fill", fill)
     patches.around(SNodeTree, "destroy", destroy)
+    patches.replace(PyTaichi, "grad_replaced", _BlockFlag(listener))
+    patches.around(ti.ad.Tape, "__enter__", enter)
     patches.around(ti.ad.Tape, "grad", lambda grad, tape: listener.evaluate_tape(tape, lambda: grad(tape)))
     patches.around(ti.ad.Tape, "__exit__", close)
 
@@ -100,6 +112,20 @@ def _watched_setter(listener: Listener, variable: str, key_of: Callable[[Any], H
         return lambda value, *index: listener.write_element(key, index, lambda: setter(value, *index))
 
     return property(get, lambda accessor, setter: vars(accessor).update(setter=setter))
+
+
+class _BlockFlag:
+    """It has no `__get__`, so reading the flag, which every launch does, costs no call."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __set__(self, runtime: Any, is_in_block: bool) -> None:
+        try:
+            if is_in_block or vars(runtime).get("grad_replaced"):
+                self._listener.cross_edge_of_block()
+        finally:
+            vars(runtime)["grad_replaced"] = is_in_block
 
 
 def call_first(kernel: Any, prepare: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.model import Case, Model
 from ti_adstack.runtime.native import NativeAdjoint
+from ti_adstack.runtime.runnable import RUNNING
 from ti_adstack.runtime.sizing import Sizing
 from ti_adstack.runtime.stores import restore_all
 
@@ -65,7 +66,8 @@ class Backward:
         """Memory must be as the adjoint will find it."""
         if self.sizing and self.counts_trips:
             launch = self.launch
-            self.sizing = sizing.from_counts(self.sizing, launch.case.numbers, self._bindings(), self._budget)
+            with RUNNING:
+                self.sizing = sizing.from_counts(self.sizing, launch.case.numbers, self._bindings(), self._budget)
             self.counts_trips, self.stack_bytes = False, self.sizing.total
 
     def run(self) -> None:
@@ -75,7 +77,8 @@ class Backward:
             self._native()
             restore_all(kept)
         elif self.sizing:
-            self.sizing.run(self._bindings())
+            with RUNNING:
+                self.sizing.run(self._bindings())
 
     @property
     def usage(self) -> Usage:

@@ -13,6 +13,7 @@ from ti_adstack.runtime import bare
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.registry import Log, Registry
+from ti_adstack.runtime.runnable import RUNNING
 from ti_adstack.runtime.tape.entries import touches_of
 from ti_adstack.runtime.tape.journal import Journal
 
@@ -79,7 +80,7 @@ class Dispatcher:
         if self._registry:
             self._registry.instances, self._registry.traces = {}, {}
         if journal := self._journal:
-            journal.has_lost_fields |= any(store.is_destroyed for store in journal.touched())
+            journal.look_for_lost_fields()
 
     # Kernels
 
@@ -166,9 +167,10 @@ class Dispatcher:
         return returned
 
     def launch_adjoint(self, kernel: Any, args: tuple) -> None:
-        backward = bare.prepare_adjoint(self.instance_for(kernel, args), args, self.registry.events)
-        backward.run()
-        self.log.note(backward)
+        with RUNNING:
+            backward = bare.prepare_adjoint(self.instance_for(kernel, args), args, self.registry.events)
+            backward.run()
+            self.log.note(backward)
 
     def instance_for(self, kernel: Any, args: tuple) -> Instance:
         instance = self.instance(kernel, kernels.compiled_for(kernel, args))
@@ -184,16 +186,29 @@ class Dispatcher:
         if not events or events[-1][0] is not key:
             events.append((key, ()))
         if journal and journal.tape is state.runtime().target_tape:
-            journal.write_element(key, index, state.runtime().grad_replaced, write)
-        else:
-            write()
+            return journal.write_element(key, index, state.runtime().grad_replaced, write)
+        write()
+        if journal:
+            journal.note_write_by_call(key, index)
 
     def fill_needs_launch(self, key: Hashable) -> bool:
         self.registry.events.append((key, ()))
         journal = self._journal
+        if journal:
+            journal.note_write_by_call(key)
         return bool(journal and journal.tape is state.runtime().target_tape and journal.has_touched(key))
 
     # Tapes
+
+    def open_tape(self) -> None:
+        if state.runtime().target_tape is not None:
+            reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."
+            self.registry.warn(reason, kernels.calling_line(), "Close the outer Tape first.")
+
+    def cross_edge_of_block(self) -> None:
+        journal, runtime = self._journal, state.runtime()
+        if journal and journal.tape is runtime.target_tape:
+            journal.cross_edge_of_block(runtime.grad_replaced)
 
     def _journal_of(self, tape: Any, differentiated: Instance | None) -> Journal | None:
         """A Tape is followed from its first launch that we differentiate. Nothing before that is needed."""
@@ -206,6 +221,8 @@ class Dispatcher:
         journal: Journal | None = vars(tape).pop("adstack_journal", None)
         if journal is None:
             return evaluate()
+        if journal.closed_at and tape.runtime is state.runtime():
+            journal.check_since_closed(self.registry.events, self.registry.warn)
         if tape.runtime is not state.runtime() or journal.has_lost_fields:
             reason = "fields that this Tape used are gone, through ti.reset, ti.init or the end of their SNode tree."
             raise AdstackError(reason, kernels.calling_line(), "Close the Tape first.")
@@ -213,7 +230,7 @@ class Dispatcher:
         self.log.tapes.append(journal.statistics)
         try:
             with kernels.unobserved():
-                backward = journal.prepare(self.log.note)
+                backward = journal.prepare(self.log.note, self.registry.warn)
             with hooks.backward_replaced(tape, backward):
                 return evaluate()
         finally:
@@ -225,7 +242,11 @@ class Dispatcher:
         try:
             close()
         finally:
-            vars(tape).pop("adstack_journal", None)
+            if failed or tape.runtime is not state.runtime():
+                vars(tape).pop("adstack_journal", None)
+            elif journal := getattr(tape, "adstack_journal", None):  # `tape.grad()` is still to come
+                journal.closed_at = object()
+                self.registry.events.append((journal.closed_at, ()))
             self._journal = None
             if self._detach_after_tape:
                 self.detach()

@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from ti_adstack.backends.interface import Memory
@@ -81,7 +81,12 @@ class Instance:
     def may_write(self, field: Buffer) -> bool:
         if self.trace is None or self.trace.refusal:
             return True
-        return field in self.trace.fields and field in written_buffers(lower(self.trace).program.body)
+        return field in self.trace.fields and field in self._written
+
+    @functools.cached_property
+    def _written(self) -> Container[Buffer]:
+        assert self.trace
+        return written_buffers(lower(self.trace).program.body)
 
     def _analyse(self, repeatable: bool, is_direct: bool, *aliases: tuple[Buffer, Buffer]) -> Model | AdstackError:
         assert self.trace

@@ -14,6 +14,7 @@ from ti_adstack.passes.randomness import SEEDS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.instance import Instance
+from ti_adstack.runtime.runnable import RUNNING
 from ti_adstack.runtime.stores import Saved, Store, Stores
 
 _NOTHING_RECORDED = frozenset[Op]()
@@ -55,10 +56,12 @@ class Launch:
         if seeds and model.draws:
             self.bindings.update(seeds.next())
         self.bind_gradients()
-        self.records, run = recording.run_forward(
-            self.derivative, self.case, self.bindings, bool(seeds), self.save_written
-        )
-        return kernels.rebuild_return(instance.kernel, [run.variant.read(buffer)[0] for buffer in model.returned])
+        with RUNNING:
+            self.records, run = recording.run_forward(
+                self.derivative, self.case, self.bindings, bool(seeds), self.save_written
+            )
+            returned = [run.variant.read(buffer)[0] for buffer in model.returned]
+        return kernels.rebuild_return(instance.kernel, returned)
 
     def save_written(self, among: Container[Buffer] | None = None) -> list[tuple[Store, Saved]]:
         stores = Stores(self.instance.device.is_cpu)

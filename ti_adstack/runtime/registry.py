@@ -9,6 +9,7 @@ from ti_adstack.runtime.backward import Backward, Usage
 from ti_adstack.runtime.bare import Events
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Seeds
+from ti_adstack.runtime.notices import Warner
 from ti_adstack.runtime.scratch import Arena
 from ti_adstack.runtime.stores import Stores
 from ti_adstack.runtime.tape.history import Statistics
@@ -20,7 +21,7 @@ class Registry:
     def __init__(self) -> None:
         self.runtime, is_cpu = state.runtime(), state.device().is_cpu
         self.arena, self.seeds, self.events = Arena(is_cpu), Seeds(), Events()
-        self.fields = Stores(is_cpu)
+        self.fields, self.warn = Stores(is_cpu), Warner()
         # Both by the kernel that Taichi's front end built. None stands for a kernel that is not watched.
         self.instances: dict[Any, Instance | None] = {}
         self.traces: dict[Any, Trace] = {}

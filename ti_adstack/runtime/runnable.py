@@ -1,6 +1,7 @@
 """Takes a program the last steps to machine code, and runs it."""
 
 import dataclasses
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ from ti_adstack.passes.accumulation import apply_schedule, sums_to_memory
 from ti_adstack.passes.faults import STATUS, lower_checks
 from ti_adstack.passes.schedule import Machine, Scheduler
 from ti_adstack.runtime import notices, scratch
+
+# Our code runs without the GIL, and all launches share the scratch memory. Hold this to run, and to read the results.
+RUNNING = threading.RLock()
 
 _NO_SCRATCH: dict[Buffer, Memory] = {}
 _ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError}

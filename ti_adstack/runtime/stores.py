@@ -1,10 +1,12 @@
 """The user's memory, whatever holds it, as something whose parts can be saved and put back."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ti_adstack.errors import AdstackError
 from ti_adstack.host import arrays, copies, fields
 from ti_adstack.host.storage import Saved
 from ti_adstack.ir.nodes import Buffer, Const
@@ -19,12 +21,17 @@ class Store:
     def __init__(self, buffer: Buffer, array: arrays.Array | None, is_cpu: bool) -> None:
         self.buffer, self.array = buffer, array
         self.is_structure = buffer.space == "structure"
-        self.is_plain = not (self.is_structure or buffer.container or buffer.is_gradient)
+        self.is_gradient = buffer.is_gradient  # or, later, an array that is found to be the gradient of another
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         self.whole: Box = WHOLE_STRUCTURE if self.is_structure else tuple((0, extent) for extent in shape)
         self._is_cpu = is_cpu
         self._view: np.ndarray | bool | None = False  # False until it is looked for
         self._sparse_bytes = 0
+        self._tensor: Any = arrays.hold_tensor(array) if array else None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_structure or self.buffer.container or self.is_gradient)
 
     @property
     def view(self) -> np.ndarray | None:
@@ -35,6 +42,11 @@ class Store:
     @property
     def is_destroyed(self) -> bool:
         return self.buffer.space == "field" and self.buffer.handle.tree.destroyed
+
+    def element(self, index: tuple[int, ...]) -> Box:
+        """`index` is the user's, and for a field is padded as Taichi's accessors take it."""
+        offsets = (0,) * len(index) if self.array else self.buffer.handle.offsets
+        return tuple((i - offset, i - offset + 1) for i, offset in zip(index, offsets, strict=False))
 
     def cost(self, box: Box) -> int:
         """The bytes that `save` takes. For a sparse tree, the most that it has taken so far."""
@@ -59,11 +71,6 @@ class Store:
             self.view[slices(box)] = values
         else:
             self._tensor[slices(box)] = self._tensor.new_tensor(values)
-
-    @property
-    def _tensor(self) -> Any:
-        assert self.array
-        return self.array.owner.detach()
 
     def _field_view(self) -> np.ndarray | None:
         layout, type = self.buffer.layout, self.buffer.type
@@ -97,6 +104,7 @@ class Stores:
         self.is_cpu = is_cpu
         self._fields: dict[Hashable, Store] = {}
         self._arrays: dict[Hashable, Store] = {}
+        self._with_gradient: set[Hashable] = set()
 
     def extended(self) -> "Stores":
         """It shares these fields. The arrays that it meets are its own, so that they live no longer than it does."""
@@ -110,7 +118,14 @@ class Stores:
     def of(self, buffer: Buffer, array: arrays.Array | None = None) -> Store:
         known, key = (self._arrays, array.key) if array else (self._fields, buffer)
         if key not in known:
-            known[key] = Store(buffer, array, self.is_cpu)
+            store = known[key] = Store(buffer, array, self.is_cpu)
+            if store.is_structure:
+                # Python activates cells through any field in them, even one that no kernel uses.
+                with contextlib.suppress(AdstackError):
+                    self.below(store)
+        if array and buffer.grad and key not in self._with_gradient and array.owner.grad is not None:
+            self._with_gradient.add(key)
+            self.of(buffer.grad, arrays.describe(array.owner.grad, self.is_cpu)).is_gradient = True
         return known[key]
 
     def below(self, structure: Store) -> list[Store]:

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ti_adstack.passes.analysis import boxes
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.stores import restore_all
 from ti_adstack.runtime.tape import replays
 from ti_adstack.runtime.tape.entries import Entry
 from ti_adstack.runtime.tape.history import History, Segment
-from ti_adstack.runtime.tape.regions import Part, Region, Snapshot
+from ti_adstack.runtime.tape.regions import Covers, Part, Region, Snapshot
 
 
 class Descent:
@@ -25,20 +24,20 @@ class Descent:
 
     def _plan(self, reserved: int) -> int:
         """The most bytes that are held at once, stacks apart."""
-        history, rolled_back = self.history, Region()
+        history, rolled_back = self.history, Covers()
+        finals = 0
         for entry in history.entries if history.nbytes else ():
-            rolled_back.add((store, box, None) for store, box, _ in entry.undo)
+            finals += _newly_covered(rolled_back, entry.undo)
         if history.is_logging:
-            peak = history.nbytes + replays.size_of(rolled_back)
+            peak = history.nbytes + finals
             if not history.segments or not history.segments[0].entries or peak + reserved <= history.budget:
                 self._stretches: list[tuple[Segment, replays.Stretch]] = []
                 return peak
             history.stop_logging()
         for entry in history.entries[history.pinned :]:
             entry.set_aside_unread(history.wanted)
-        for segment in history.segments:
-            rolled_back.add((store, box, None) for store, box, _ in segment.snapshot.pieces)
-        peak = held = history.log_bytes + history.output_bytes + replays.size_of(rolled_back)
+        finals += sum(_newly_covered(rolled_back, segment.snapshot.pieces) for segment in history.segments)
+        peak = held = history.log_bytes + history.output_bytes + finals
         self._stretches = []
         for segment in history.segments:
             held += segment.snapshot.nbytes
@@ -117,9 +116,9 @@ class Descent:
             self.finals[0].save(store, box)
         self.finals.append(Snapshot(self.stores))
         unsaved = self._unsaved_writes(segment)
-        self._at_risk = [part for part in unsaved if part[0].buffer.is_gradient]
+        self._at_risk = [part for part in unsaved if part[0].is_gradient]
         for store, box, _ in unsaved:
-            if not store.buffer.is_gradient:
+            if not store.is_gradient:
                 self.finals[-1].save(store, box)
         self._roll_back(segment.snapshot)
         self._stretch(stretch)
@@ -141,7 +140,7 @@ class Descent:
         for part in stretch.parts:
             snapshots.append(Snapshot(self.stores))
             for store, known in replays.written_by(part.entries).items():
-                for box in () if store.buffer.is_gradient else known:
+                for box in () if store.is_gradient else known:
                     snapshots[-1].save(store, box)
             for entry in part.entries if part is not stretch.parts[-1] else ():
                 self._replay(entry)
@@ -176,12 +175,19 @@ class Descent:
         """What a replay writes that the snapshot does not hold, with the gradients in cells that it may free."""
         written = replays.written_by(segment.entries)
         for structure in [store for store in written if store.is_structure]:
-            written.add(
-                (field, field.whole, None) for field in self.stores.below(structure) if field.buffer.is_gradient
-            )
-        covered = segment.snapshot.covered
+            written.add([(field, field.whole, None) for field in self.stores.below(structure) if field.is_gradient])
+        missing = segment.snapshot.covered.missing
         return [
-            (store, box, None)
-            for store, known in written.items()
-            for box in boxes.without(known, covered.get(store, ()))
+            (store, piece, None) for store, known in written.items() for box in known for piece in missing(store, box)
         ]
+
+
+def _newly_covered(covered: Covers, parts: Sequence[Part]) -> int:
+    """Adds the parts, and gives the bytes of those that were not in yet."""
+    size = 0
+    for store, part, _ in parts:
+        box = store.whole if store.is_structure or store.buffer.container else part  # their cost ignores the box
+        if pieces := covered.missing(store, box):
+            size += sum(map(store.cost, pieces))
+            covered.add([(store, box, None)])
+    return size

@@ -34,6 +34,14 @@ class Entry:
         records = self.launch.records.nbytes if self.launch and self.outputs is None else 0
         return records + sum(saved.nbytes for _, _, saved in self.undo)
 
+    @property
+    def can_replay(self) -> bool:
+        """Gradients are not the same on the way down, and an array argument may turn out to be one."""
+        launch = self.launch
+        if launch is None or not launch.case.model.can_replay:
+            return False
+        return not (launch.arrays and any(store.is_gradient for store, _, _ in self.touches.reads))
+
     def set_aside_unread(self, wanted: Region) -> None:
         """No snapshot then has to hold them."""
         writes = self.touches.writes

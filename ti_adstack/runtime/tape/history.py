@@ -47,7 +47,7 @@ class History:
         self.log_bytes = 0
         self.pinned_bytes = 0  # part of `log_bytes`
         self.output_bytes = 0
-        self._needed = Region()
+        self.needed = Region()  # by the adjoints so far, while there is a log
         self.wanted = Region()  # what a replay reads, or an adjoint needs
         self._stride = 0  # entries between snapshots
 
@@ -63,7 +63,7 @@ class History:
         """`run(*args)` does what the entry stands for."""
         if self.segments:
             self._extend_snapshot(entry)
-        if self.is_logging and (parts := entry.to_save(self._needed)):
+        if self.is_logging and (parts := entry.to_save(self.needed)):
             entry.undo = [(store, box, store.save(box)) for store, box, _ in parts]
             for (store, _, op), (_, _, saved) in zip(parts, entry.undo, strict=True):
                 self._note(store.buffer.name, entry, op, saved.nbytes)
@@ -82,7 +82,7 @@ class History:
         segment = self.segments[-1]
         segment.entries.append(entry)
         for store, box, op in writes:
-            if not store.buffer.is_gradient and segment.snapshot.missing(store, box):
+            if not store.is_gradient and segment.snapshot.covered.missing(store, box):
                 for piece in self.wanted.inside(store, box):
                     self._note(store.buffer.name, entry, op, segment.snapshot.save(store, piece))
         self.wanted.add(needs[1])
@@ -91,8 +91,8 @@ class History:
         launch = entry.launch
         for buffer, size in launch.records.sizes.items() if launch else ():
             self._note(buffer.name.removesuffix(".record"), entry, buffer.handle, size)
-        if self.segments and not (launch and launch.case.model.can_replay):
-            written = [(store, box) for store, box, _ in entry.touches.writes if not store.buffer.is_gradient]
+        if self.segments and not entry.can_replay:
+            written = [(store, box) for store, box, _ in entry.touches.writes if not store.is_gradient]
             entry.outputs = [(store, store.save(box)) for store, box in written]
             self.output_bytes += sum(saved.nbytes for _, saved in entry.outputs) + (
                 launch.records.nbytes if launch else 0
@@ -104,7 +104,7 @@ class History:
         elif not self.segments:
             if self.log_bytes > self.budget // 8:
                 self.pinned, self.pinned_bytes = len(self.entries), self.log_bytes
-                self.wanted.update({store: list(known) for store, known in self._needed.items()})
+                self.wanted.update({store: list(known) for store, known in self.needed.items()})
                 self._open_segment()
         elif self.nbytes + self.snapshot_bytes + entry.nbytes > self.budget * 3 // 4:
             self.stop_logging()

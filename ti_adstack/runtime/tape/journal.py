@@ -4,149 +4,116 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-
 from ti_adstack.errors import AdstackError, BudgetError
-from ti_adstack.host import arrays, fields, kernels
+from ti_adstack.host import kernels
 from ti_adstack.options import Options, format_size
-from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
 from ti_adstack.runtime import bare
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch, Seeds
-from ti_adstack.runtime.stores import Store, Stores, Values, restore_all, slices
+from ti_adstack.runtime.notices import Warner
+from ti_adstack.runtime.stores import Stores
 from ti_adstack.runtime.tape.descent import Descent
 from ti_adstack.runtime.tape.entries import Entry, Touches, touches_of
 from ti_adstack.runtime.tape.history import History, Statistics
-from ti_adstack.runtime.tape.regions import Part, Region, Snapshot
-from ti_adstack.runtime.tape.shadows import Shadows
+from ti_adstack.runtime.tape.python_writes import PythonWrites
+from ti_adstack.runtime.tape.regions import Snapshot
 
 
 class Journal:
     def __init__(self, tape: Any, options: Options, stores: Stores) -> None:
         self.tape, self.limit, self.stores = tape, options.memory_budget, stores
         self.statistics = Statistics(options.budget, kernels.calling_line())
-        self.history, self.shadows = History(stores, self.statistics), Shadows()
+        self.history = History(stores, self.statistics)
+        self.python = PythonWrites(self.history)
         self.failure: AdstackError | None = None  # why there can be no backward pass
         self.descent: Descent | None = None
         self.has_lost_fields = False
-        self._touched, self._folded = Region(), 0
+        self.closed_at: object = None  # its mark among the events, if the backward pass was put off
 
     # The way up
 
     def launch(self, instance: Instance, args: tuple, in_block: bool, seeds: Seeds) -> Any:
         """A launch in a `grad_replaced` or `no_grad` block has no adjoint of ours."""
         history, call, is_differentiated = self.history, len(self.tape.calls) - 1, instance.is_ours and not in_block
+        if is_differentiated and instance.options.memory_budget != self.limit:
+            self._adopt_budget(instance)
         self.statistics.launches += 1
+        repeatable = bool(history.segments)
         try:
-            launch = Launch(instance, args, is_differentiated, repeatable=bool(history.segments))
+            launch = Launch(instance, args, is_differentiated, repeatable)
             touches = touches_of(launch, self.stores, is_differentiated)
         except AdstackError as error:
             self.failure = self.failure or (error if is_differentiated else None)
-            return self._launch_unknown(instance, args, call)
+            return self._launch_unknown(instance, args, call, in_block)
         has_external = launch.arrays and any(array.is_external for array in launch.arrays.values())
         if has_external:
-            touches = self._follow_arrays(touches, call)
+            touches = self.python.before_launch(touches, call, in_block)
+            if history.segments and not repeatable:  # what Python wrote to the arrays has started the checkpoints
+                self.statistics.launches -= 1
+                return self.launch(instance, args, in_block, seeds)
         try:
             returned = history.record(Entry(touches, call, launch, is_differentiated), launch.forward, seeds)
         except BaseException:
             self.failure = self.failure or _broken_by(instance)
             raise
         if launch.runs_forward:
-            bare.keep_for_adjoint(launch)
+            bare.keep_for_adjoint(launch, is_differentiated)
+        elif repeatable and self.tape.validation and not launch.case.model.foreign:
+            launch.runs_forward = True  # Taichi's checks would take a replay for an overwrite
         if has_external:
-            self.shadows.update(touches.writes)
-            self.shadows.watch(touches.needs_on_exit)
+            self.python.after_launch(touches)
         return returned
 
-    def _launch_unknown(self, instance: Instance, args: tuple, call: int) -> Any:
+    def _adopt_budget(self, instance: Instance) -> None:
+        """A decorator's budget wins over that of `install`, up to the first value that is saved."""
+        if "memory_budget" in getattr(instance.kernel, "adstack_options", ()) and not self.history.nbytes:
+            self.limit = instance.options.memory_budget
+            self.history.budget = self.statistics.budget = instance.options.budget
+
+    def _launch_unknown(self, instance: Instance, args: tuple, call: int, in_block: bool) -> Any:
         """A kernel that cannot be analysed may write to anything."""
-        everything = [(store, store.whole, None) for store in self.touched()]
-        self._notice_python_writes(everything, call)
+        everything = [(store, store.whole, None) for store in self.python.touched()]
+        self.python.notice(everything, call, in_block)
         returned = self.history.record(Entry(Touches(writes=everything), call), instance.launch_stock, args)
-        self.shadows.update(everything)
+        self.python.shadows.update(everything)
         return returned
 
     def write_element(self, key: Hashable, index: tuple[int, ...], in_block: bool, write: Callable[[], None]) -> None:
-        store = self.stores.get(key)
-        if store is None:
-            return write()
-        offsets = (0,) * len(index) if store.array else store.buffer.handle.offsets
-        box = tuple((i - offset, i - offset + 1) for i, offset in zip(index, offsets, strict=False))
-        touched, structure = self.touched(), store.buffer.structure
-        writes: list[Part] = [(store, box, None)] if touched.inside(store, box) else []
-        clears = writes and not in_block
-        if structure and self.stores.of(structure) in touched:
-            writes = [(self.stores.of(structure), ACTIVE_CELLS, None), (store, box, None)]
-        if not writes:
-            return write()
-        entry = Entry(Touches(writes=writes), len(self.tape.calls) - in_block)
-        if clears and store.array and store.array.owner.grad is not None:
-            entry.adjoint = functools.partial(arrays.write_zero, store.array.owner.grad, index)
-        elif clears and not store.array and store.buffer.grad:
-            entry.adjoint = functools.partial(fields.write_zero, store.buffer.grad, index)
-        return self.history.record(entry, write)
+        self.python.element(key, index, len(self.tape.calls) - in_block, in_block, write)
+
+    def cross_edge_of_block(self, in_block: bool) -> None:
+        self.python.at_edge_of_block(len(self.tape.calls) - in_block, in_block)
 
     def has_touched(self, key: Hashable) -> bool:
-        return self.stores.get(key) in self.touched()
+        return self.stores.get(key) in self.python.touched()
 
-    def touched(self) -> Region:
-        for entry in self.history.entries[self._folded :]:
-            self._touched.add(entry.touches.reads)
-            self._touched.add(entry.touches.writes)
-        self._folded = len(self.history.entries)
-        return self._touched
+    def look_for_lost_fields(self) -> None:
+        self.has_lost_fields |= any(store.is_destroyed for store in self.python.touched())
 
-    def _follow_arrays(self, touches: Touches, call: int) -> Touches:
-        shadows, parts = self.shadows, [*touches.reads, *touches.writes]
-        for store, _, _ in parts:
-            if store.array and store.array.is_external:
-                shadows.meet(store)
-        self._notice_python_writes(shadows.widened(parts), call)
-        shadows.watch(touches.needs_on_entry)
-        shadows.watch(part for part in parts if self.history.segments or part[0].buffer.grad)
-        return touches._replace(writes=shadows.widened(touches.writes))
-
-    def _notice_python_writes(self, parts: list[Part], call: int) -> None:
-        """They are found after the fact, so the old values go back in for as long as it takes to save them."""
-        changes = list(self.shadows.changes(parts))
-        if not changes:
-            return
-        writes = self.shadows.widened((old.store, old.box, None) for old, _ in changes)
-        cuts = [(old, differs & self._touched_in(old)) for old, differs in changes if old.store.buffer.grad]
-        entry, new = Entry(Touches(writes=writes), call), [(old.store, old.store.save(old.box)) for old, _ in changes]
-        entry.adjoint = functools.partial(self._clear_gradients, cuts)
-        restore_all([(old.store, old) for old, _ in changes])
-        self.history.record(entry, restore_all, new)
-        self.shadows.update(writes)
-
-    def _touched_in(self, part: Values) -> np.ndarray:
-        mask = np.zeros(part.values.shape, bool)
-        for inner in self.touched().inside(part.store, part.box):
-            mask[slices(tuple((a - s, b - s) for (a, b), (s, _) in zip(inner, part.box, strict=True)))] = True
-        return mask
-
-    def _clear_gradients(self, cuts: list[tuple[Values, np.ndarray]]) -> None:
-        for (store, box, _), mask in cuts:
-            assert store.array and store.buffer.grad
-            gradient = arrays.describe(arrays.gradient_of(store.array.owner), self.stores.is_cpu)
-            target = Store(store.buffer.grad, gradient, self.stores.is_cpu)
-            target.write(box, np.where(mask, 0, target.read(box)))
+    def check_since_closed(self, events: bare.Events, warn: Warner) -> None:
+        """Nothing was saved between the end of the `with` block and `tape.grad()`."""
+        self.look_for_lost_fields()
+        for store in self.history.needed:
+            if events.may_have_written(store, since=self.closed_at):
+                reason = f"`{store.buffer.name}`, which the gradient needs, may have changed since the Tape was closed."
+                warn(reason, kernels.calling_line(), "Call tape.grad() straight after the `with` block.")
 
     # The way down
 
-    def prepare(self, note: Callable[[Backward], None]) -> Callable[[], None]:
+    def prepare(self, note: Callable[[Backward], None], warn: Warner) -> Callable[[], None]:
         """Compiles and plans the backward pass, which is returned. Whatever is refused is refused here."""
         if self.failure:
             raise self.failure
         history = self.history
-        self._notice_python_writes([(store, store.whole, None) for store in self.shadows.copies], len(self.tape.calls))
+        self.python.at_end(len(self.tape.calls))
         is_shared = bool(history.nbytes)
         adjoints = []
         for entry in history.entries:
             if entry.owns_call and entry.launch:
-                budget = min(entry.launch.instance.options.budget, history.budget // 4 if is_shared else history.budget)
-                adjoints.append(backward := Backward(entry.launch, budget))
+                budget = entry.launch.instance.options.budget
+                backward = Backward(entry.launch, min(budget, history.budget // 4) if is_shared else budget)
+                adjoints.append(backward)
                 entry.adjoint = functools.partial(_run_adjoint, backward, note)
         largest = max(adjoints, key=lambda backward: backward.stack_bytes, default=None)
         counts_trips = any(backward.counts_trips for backward in adjoints)
@@ -157,9 +124,24 @@ class Journal:
         for backward in adjoints:
             backward.require_fit()
             backward.compile()
-        if counts_trips and self.limit is not None:
-            return functools.partial(_run_or_undo, descent, self._save_gradients())
-        return descent.run
+        gradients = self._save_gradients() if counts_trips and self.limit is not None else None
+        return functools.partial(self._descend, descent, gradients, warn)
+
+    def _descend(self, descent: Descent, gradients: Snapshot | None, warn: Warner) -> None:
+        entries = self.history.entries
+        try:
+            descent.run()
+        except BudgetError:
+            # A trip count that depends on data is known only when the backward pass gets there.
+            if gradients:
+                gradients.restore()
+            raise
+        self.python.cuts.give_back(entries, warn)
+
+    def note_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:
+        """Python writes an element, or the whole, in a `grad_for` function."""
+        if self.descent and self.descent.written_by_calls is not None and (store := self.stores.get(key)):
+            self.descent.written_by_calls.append((store, store.whole if index is None else store.element(index), None))
 
     def _save_gradients(self) -> Snapshot:
         gradients = Snapshot(self.stores)
@@ -178,15 +160,6 @@ class Journal:
             where,
             f"A budget of {needed * 2} bytes would do.",
         )
-
-
-def _run_or_undo(descent: Descent, gradients: Snapshot) -> None:
-    """A trip count that depends on data is known only when the backward pass gets there."""
-    try:
-        descent.run()
-    except BudgetError:
-        gradients.restore()
-        raise
 
 
 def _run_adjoint(backward: Backward, note: Callable[[Backward], None]) -> None:

@@ -6,14 +6,17 @@ from typing import Any
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.runtime.stores import Saved, Store, Stores, restore_all
+from ti_adstack.runtime.tape.covers import Cover
 
 Part = tuple[Store, Box, Any]  # with the operation that touches it, if any
 
 # Writes from Python can fray a region. Past this many boxes it is taken as one, which only saves more.
-_MOST_BOXES = 64
+_MOST_BOXES = 32
 
 
 class Region(dict[Store, list[Box]]):
+    """It may hold more than was put in."""
+
     def add(self, parts: Iterable[Part]) -> None:
         for store, box, _ in parts:
             known = self.get(store)
@@ -38,8 +41,25 @@ class Region(dict[Store, list[Box]]):
         """As `inside`, and they leave the region."""
         found = self.inside(store, box)
         if found:
-            self[store] = [] if self[store] == [box] else boxes.without(self[store], [box])
+            left = [] if self[store] == [box] else boxes.without(self[store], [box])
+            self[store] = left if len(left) <= _MOST_BOXES else [boxes.hull(left)]
         return found
+
+
+class Covers(dict[Store, Cover]):
+    """Exactly what was put in."""
+
+    def add(self, parts: Iterable[Part]) -> None:
+        for store, box, _ in parts:
+            if store not in self:
+                self[store] = Cover(store.whole)
+            self[store].add(box)
+
+    def missing(self, store: Store, box: Box) -> list[Box]:
+        return self[store].missing(box) if store in self else [box]
+
+    def holds(self, store: Store, box: Box) -> bool:
+        return store in self and self[store].holds(box)
 
 
 class Snapshot:
@@ -47,27 +67,23 @@ class Snapshot:
 
     def __init__(self, stores: Stores) -> None:
         self.stores, self.nbytes = stores, 0
-        self.covered: dict[Store, list[Box]] = {}
+        self.covered = Covers()
         self.pieces: list[tuple[Store, Box, Saved]] = []
-
-    def missing(self, store: Store, box: Box) -> list[Box]:
-        known = self.covered.get(store, ())
-        return [] if box in known else boxes.without([box], known)
 
     def save(self, store: Store, box: Box) -> int:
         """The bytes that this adds."""
         before = self.nbytes
-        for piece in self.missing(store, store.whole if store.is_structure else box):
+        for piece in self.covered.missing(store, store.whole if store.is_structure else box):
             self._keep(store, piece, store.save(piece))
             # Putting the cells back as they were can drop values, so those belong to the same snapshot.
             for field in self.stores.below(store) if store.is_structure else ():
-                if not field.buffer.is_gradient:
+                if not field.is_gradient:
                     self.save(field, field.whole)
         return self.nbytes - before
 
     def absorb(self, later: "Snapshot") -> None:
         for store, box, saved in later.pieces:
-            if self.missing(store, box):
+            if self.covered.missing(store, box):
                 self._keep(store, box, saved)
 
     def refresh(self, store: Store, box: Box) -> None:
@@ -90,4 +106,4 @@ class Snapshot:
     def _keep(self, store: Store, box: Box, saved: Saved) -> None:
         self.pieces.append((store, box, saved))
         self.nbytes += saved.nbytes
-        boxes.add(self.covered.setdefault(store, []), box)
+        self.covered.add([(store, box, None)])

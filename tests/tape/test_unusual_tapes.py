@@ -1,0 +1,161 @@
+"""Tapes that are nested, evaluated by hand, validated or given their budget by a decorator, and Python's threads."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+import taichi as ti
+from numpy.testing import assert_allclose, assert_array_equal
+from simulations import complex_step, field, last_tape
+
+import ti_adstack
+
+pytestmark = pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
+
+X = np.linspace(0.5, 1.5, 5)
+
+
+@ti.kernel
+def couple(x: ti.template(), w: ti.template(), loss: ti.template()):
+    for i in x:
+        loss[None] += x[i] ** 2 * w[i]
+
+
+def test_a_tape_that_is_evaluated_after_its_block(installed):
+    x, w, loss = field(X), field(X, needs_grad=False), field(0.0)
+    tape = ti.ad.Tape(loss)
+    tape.eval_on_exit = False
+    with tape:
+        couple(x, w, loss)
+        w.fill(2)
+        couple(x, w, loss)
+    assert not x.grad.to_numpy().any()
+    x.to_numpy()
+    tape.grad()
+    assert_allclose(x.grad.to_numpy(), 2 * X * (X + 2))
+    assert_array_equal(w.to_numpy(), np.full(5, 2))
+
+
+def test_a_write_before_such_a_late_evaluation_warns(installed):
+    x, w, loss = field(X), field(X, needs_grad=False), field(0.0)
+    tape = ti.ad.Tape(loss)
+    tape.eval_on_exit = False
+    with tape:
+        couple(x, w, loss)
+    w.fill(7)
+    with pytest.warns(ti_adstack.AdstackWarning, match="`w`.* since the Tape was closed"):
+        tape.grad()
+
+
+def test_a_tape_inside_another_warns_that_it_ends_the_outer_one(installed):
+    x, loss, other = field(X), field(0.0), field(0.0)
+    with pytest.warns(ti_adstack.AdstackWarning, match="inside another"), ti.ad.Tape(loss), ti.ad.Tape(other):
+        couple(x, x, other)
+
+
+def test_a_validated_tape_can_be_replayed(start):
+    start({"debug": True, "default_fp": ti.f64}, memory_budget=1200)
+    steps = 40
+    x, w, loss = field(np.eye(steps + 1)[0]), field(X, needs_grad=False), field(0.0)
+
+    @ti.kernel
+    def step(t: ti.i32):
+        for _ in range(1):
+            x[t + 1] = x[t] * (w[0] + w[1] + w[2] + w[3] + w[4]) / 5
+
+    @ti.kernel
+    def drift():
+        for i in w:
+            w[i] *= 0.99
+
+    @ti.kernel
+    def score():
+        loss[None] += x[steps]
+
+    with ti.ad.Tape(loss, validation=True):
+        for t in range(steps):
+            step(t)
+            drift()
+        score()
+    assert last_tape()["replays"] > 0
+    assert_allclose(x.grad.to_numpy()[0], np.prod([X.mean() * 0.99**t for t in range(steps)]))
+
+
+def test_the_budget_of_a_decorator_holds_when_another_launch_comes_first(start):
+    start({"default_fp": ti.f64})
+    x, loss, ones = field(X), field(0.0), field(X, needs_grad=False)
+
+    @ti_adstack.differentiable(memory_budget=1000)
+    @ti.kernel
+    def step():
+        for i in x:
+            x[i] += 0.01 * ti.sin(x[i])
+
+    def twin(x):
+        for _ in range(100):
+            x = x + 0.01 * np.sin(x)
+        return (x**2).sum()
+
+    with ti.ad.Tape(loss):
+        ones.fill(1)
+        for _ in range(100):
+            step()
+        couple(x, ones, loss)
+    assert last_tape()["peak_bytes"] <= 1000
+    assert_allclose(x.grad.to_numpy(), complex_step(twin, X))
+
+
+def test_threads_that_differentiate_at_once(in_f64):
+    in_f64()
+
+    @ti.kernel
+    def iterate(x: ti.types.ndarray(), y: ti.types.ndarray()):
+        for i in x:
+            value = x[i]
+            for _ in range(200):
+                value += 0.01 * ti.sin(value)
+            y[i] = value
+
+    def work(x, y, rounds):
+        for _ in range(rounds):
+            for i in range(2):
+                y.grad[i] = 1
+            iterate.grad(x, y)
+
+    starts, rounds = np.array([[0.1, 0.2], [1.0, 1.5], [2.0, 2.5]]), 300
+    pairs = [[ti.ndarray(ti.f64, 2, needs_grad=True) for _ in range(2)] for _ in starts]
+    for (x, y), values in zip(pairs, starts, strict=True):
+        x.from_numpy(values)
+        work(x, y, 1)
+    threads, interval = [threading.Thread(target=work, args=(*pair, rounds)) for pair in pairs], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    twin = starts + 1e-30j
+    for _ in range(200):
+        twin = twin + 0.01 * np.sin(twin)
+    assert_allclose([x.grad.to_numpy() for x, _ in pairs], (rounds + 1) * twin.imag * 1e30)
+
+
+def test_what_python_writes_in_a_grad_for_stays(installed):
+    x, w, loss = field(X), field(X, needs_grad=False), field(0.0)
+
+    @ti.ad.grad_replaced
+    def block():
+        pass
+
+    @ti.ad.grad_for(block)
+    def _():
+        w[0] = 42
+
+    with ti.ad.Tape(loss):
+        block()
+        couple(x, w, loss)
+        w.fill(2)
+    assert_array_equal(w.to_numpy(), [42, 2, 2, 2, 2])

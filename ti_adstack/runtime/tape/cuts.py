@@ -1,0 +1,78 @@
+"""A write from Python cuts the gradient of an element that an earlier launch touched.
+
+The analysis knows only what a launch may have touched: `controls[clock[None]]` may read any control. So each cut
+remembers the gradient that it took. If no launch surely touched the element and none gave its old value a gradient,
+the written value was an input after all, and gets its gradient back.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ti_adstack.errors import Location
+from ti_adstack.host import kernels
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.runtime.launch import Launch
+from ti_adstack.runtime.notices import Warner
+from ti_adstack.runtime.stores import Store, Stores
+from ti_adstack.runtime.tape.entries import Entry
+from ti_adstack.runtime.tape.regions import Covers
+
+
+class _Cut(NamedTuple):
+    store: Store
+    box: Box
+    element: tuple[int, ...]  # the index as Taichi's accessors take it
+    where: Location | None
+
+
+class Cuts:
+    def __init__(self, stores: Stores) -> None:
+        self.stores = stores
+        self._taken: dict[int, tuple[_Cut, float]] = {}  # by the position of the entry
+
+    def adjoint(self, position: int, store: Store, box: Box, index: tuple[int, ...]) -> Callable[[], None] | None:
+        if _gradient(store) is None:
+            return None
+        return functools.partial(self._take, position, _Cut(store, box, index, kernels.calling_line()))
+
+    def _take(self, position: int, cut: _Cut) -> None:
+        gradient = _gradient(cut.store)
+        if value := gradient.read_float(cut.element):
+            gradient.write_float(cut.element, 0.0)
+            self._taken[position] = cut, value
+
+    def give_back(self, entries: Sequence[Entry], warn: Warner) -> None:
+        """After the backward pass."""
+        taken = {k: found for k, found in self._taken.items() if _is_zero(found[0])}
+        concerned, settled = {cut.store for cut, _ in taken.values()}, Covers()
+        for position, entry in enumerate(entries[: max(taken, default=-1) + 1]):
+            if entry.launch:
+                settled.add(part for part in entry.touches.writes if part[0] in concerned)
+                if any(store in concerned and not settled.holds(store, box) for store, box, _ in entry.touches.reads):
+                    settled.add(self._sure_reads(entry.launch))
+            elif position in taken:
+                cut, value = taken[position]
+                if not settled.holds(cut.store, cut.box) and _is_zero(cut):
+                    _gradient(cut.store).write_float(cut.element, value)
+                    reason = (
+                        f"an earlier launch on the Tape may have touched this element of `{cut.store.buffer.name}`, "
+                        "but gave it no gradient, so its `.grad` is that of the value written here."
+                    )
+                    warn(reason, cut.where, "Write inputs before the Tape's first launch.")
+
+    def _sure_reads(self, launch: Launch) -> list[tuple[Store, Box, Any]]:
+        case = launch.case
+        parts = case.remember("sure reads", case.model.footprints.sure_reads, case.intervals)
+        return [(self.stores.of(buffer, launch.array_of(buffer)), box, op) for buffer, box, op in parts]
+
+
+def _gradient(store: Store) -> Any:
+    """Taichi's SNode or ndarray, which have the same accessors."""
+    if store.array:
+        return None if store.array.owner.grad is None else store.array.owner.grad.arr
+    return store.buffer.grad and store.buffer.grad.handle.snode
+
+
+def _is_zero(cut: _Cut) -> bool:
+    return not _gradient(cut.store).read_float(cut.element)
