@@ -14,6 +14,7 @@ class Setting:
     tight_budget: bool = False
     cpu: str = ""
     as_if_large: bool = False  # several workers and private copies, which programs this small would never get
+    as_if_gpu: bool = False  # a GPU's schedule, stacks and copies, run on the CPU
 
     @property
     def may_refuse(self):
@@ -21,11 +22,14 @@ class Setting:
 
     @contextlib.contextmanager
     def applied(self):
+        from ti_adstack.host import state
         from ti_adstack.passes import schedule
 
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
                 patches.enter_context(mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _MANY_TERMS=4))
+            if self.as_if_gpu:
+                patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("gpu", False, True, 96)))
             yield
 
     def options(self, expected):
@@ -44,6 +48,7 @@ SETTINGS = {
     },
     "workers-llvm": Setting(backend="llvm", as_if_large=True),
     "workers-taichi": Setting(backend="taichi", as_if_large=True),
+    "gpu-schedule": Setting(as_if_large=True, as_if_gpu=True),
     "sse2": Setting(backend="llvm", cpu="sse2", as_if_large=True),
     "deterministic": Setting(deterministic=True, as_if_large=True),
     "budget": Setting(tight_budget=True),
