@@ -48,3 +48,10 @@ def test_mpm_in_place_matches_the_time_axis_on_stock(benchmark_results):
     size = ("--cells", 16, "--particles-per-side", 8, "--steps", 128, "--memory-budget", "256KB")
     _, in_place = benchmark_results("mpm_memory", *size, "--repeats", 0)
     assert in_place["error"] < 1e-3
+
+
+def test_a_long_tape_is_right_within_its_budget(benchmark_results):
+    [result] = benchmark_results("long_tape", "--count", 640, "--steps", 300, "--memory-budget", "200KB")
+    assert result["error"] < 1e-4
+    assert result["held_bytes"] <= 200_000
+    assert 0 < result["extra_passes"] <= 2
