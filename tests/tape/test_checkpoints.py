@@ -233,8 +233,7 @@ def test_the_gradient_of_an_ndarray_is_not_rolled_back_for_being_passed_as_an_ar
 
 def test_the_records_of_a_tape_do_not_pile_up_for_bare_calls(start):
     n, steps = 2**13, 100
-    budget = 40 * n * 4
-    start(memory_budget=budget)
+    start()
     x, loss, tickets = field(np.ones(n)), field(0.0), ti.field(ti.i32, ())
 
     @ti.kernel
@@ -257,3 +256,97 @@ def test_the_records_of_a_tape_do_not_pile_up_for_bare_calls(start):
         tracemalloc.stop()
     assert_allclose(x.grad.to_numpy().sum(), sum(range(n * steps)) + n * sum(range(steps)))
     assert left < 3 * n * 4  # the last launch's record, and change
+
+
+def test_a_grad_for_finds_the_records_that_a_replay_made_anew(start):
+    n, steps = 64, 50
+    start(memory_budget=20 * n * 4)
+    x, loss, tickets = field(np.ones(n)), field(0.0), ti.field(ti.i32, ())
+
+    @ti.kernel
+    def draw():
+        for i in x:
+            loss[None] += x[i] * ti.atomic_add(tickets[None], 1)
+
+    @ti.ad.grad_replaced
+    def block():
+        draw()
+
+    @ti.ad.grad_for(block)
+    def _():
+        draw.grad()
+
+    with ti.ad.Tape(loss):
+        for _ in range(steps):
+            block()
+    assert last_tape()["replays"] > 0
+    assert x.grad.to_numpy().sum() == sum(range(n * steps))
+
+
+@pytest.mark.parametrize("kind", ["time axis", "new ndarrays"])
+def test_what_is_written_once_takes_none_of_the_budget(start, kind):
+    start({"default_fp": ti.f64}, memory_budget=1500)
+    steps, begin = 200, np.linspace(0.3, 1.2, 4)
+    x, grid, loss = field(np.tile(begin, (steps + 1, 1))), field(np.zeros(4)), field(0.0)
+
+    @ti.kernel
+    def scatter(t: ti.i32, carrier: ti.types.ndarray()):
+        for i in grid:
+            grid[i] = ti.sin(x[t, i])
+            if ti.static(kind == "new ndarrays"):
+                carrier[i] = x[t, i]
+
+    @ti.kernel
+    def gather(t: ti.i32, carrier: ti.types.ndarray()):
+        for i in grid:
+            x[t + 1, i] = (carrier[i] if ti.static(kind == "new ndarrays") else x[t, i]) + 0.01 * grid[i] ** 2
+            loss[None] += x[t, i]
+
+    with ti.ad.Tape(loss):
+        for t in range(steps):
+            carrier = ti.ndarray(ti.f64, 4, needs_grad=True)
+            scatter(t, carrier)
+            gather(t, carrier)
+        states = x.to_numpy()
+
+    def twin(x):
+        total = 0
+        for _ in range(steps):
+            total, x = total + x.sum(), x + 0.01 * np.sin(x) ** 2
+        return total
+
+    assert last_tape()["replays"] > 0
+    assert_allclose(x.grad.to_numpy()[0], complex_step(twin, begin))
+    assert_array_equal(x.to_numpy(), states)
+
+
+def test_a_replay_writes_through_one_view_what_another_reads(start):
+    start({"default_fp": ti.f64}, memory_budget=2000)
+    steps, begin, memory = 100, np.linspace(0.3, 1.2, 4), np.zeros((2, 2))
+    x, loss = field(begin), field(0.0)
+
+    @ti.kernel
+    def set_rates(t: ti.i32, rates: ti.types.ndarray()):
+        for i, j in rates:
+            rates[i, j] = t / steps
+
+    @ti.kernel
+    def bend(rates: ti.types.ndarray()):
+        for i in x:
+            x[i] += 0.02 * ti.sin(x[i] * rates[i])
+            loss[None] += x[i]
+
+    with ti.ad.Tape(loss):
+        for t in range(steps):
+            set_rates(t, memory)
+            bend(memory.reshape(4))
+
+    def twin(x):
+        total = 0
+        for t in range(steps):
+            x = x + 0.02 * np.sin(x * t / steps)
+            total += x.sum()
+        return total
+
+    assert last_tape()["replays"] > 0
+    assert_allclose(x.grad.to_numpy(), complex_step(twin, begin))

@@ -159,3 +159,27 @@ def test_what_python_writes_in_a_grad_for_stays(installed):
         couple(x, w, loss)
         w.fill(2)
     assert_array_equal(w.to_numpy(), [42, 2, 2, 2, 2])
+
+
+def test_a_grad_for_differentiates_the_draws_of_its_own_block(installed):
+    x, total, loss = field(X), field(np.zeros(5), needs_grad=False), field(0.0)
+
+    @ti.kernel
+    def jolt():
+        for i in x:
+            noise = ti.random(ti.f64)
+            total[i] += noise
+            loss[None] += x[i] * noise
+
+    @ti.ad.grad_replaced
+    def block():
+        jolt()
+
+    @ti.ad.grad_for(block)
+    def _():
+        jolt.grad()
+
+    with ti.ad.Tape(loss):
+        for _ in range(3):
+            block()
+    assert_allclose(x.grad.to_numpy(), total.to_numpy())

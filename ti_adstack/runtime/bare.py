@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ti_adstack import limits
@@ -15,6 +15,7 @@ from ti_adstack.runtime import checks
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
+from ti_adstack.runtime.model import Case
 from ti_adstack.runtime.recording import Recorded
 from ti_adstack.runtime.stores import Store
 
@@ -65,6 +66,7 @@ def _was_passed(array: Array | None, ids: Any) -> bool:
 class _Pending:
     seeds: dict[Any, int]
     records: Recorded
+    case: Case  # whose model the records belong to: a Tape that may replay a launch uses another
     launches: int  # with these arguments, since the last `grad`
     is_spare: bool  # its records serve a Tape, which keeps them itself and within its budget
     gradients: int = 0
@@ -77,14 +79,24 @@ def keep_for_adjoint(launch: Launch, is_taped: bool = False) -> None:
         return
     pending, key = instance.pending, _arguments(launch)
     earlier = pending.pop(key, None)
+    if launch.derivative.records.buffers and not launch.records.memory:
+        return  # a Tape has dropped them
     launches = earlier.launches + 1 if earlier and not earlier.gradients else 1
     if pending and next(reversed(pending.values())).is_spare:
         pending.popitem()
     seeds = {seed: launch.bindings.get(seed, 0) for seed in SEEDS}
-    pending[key] = _Pending(seeds, launch.records, launches, is_taped and launch.records.nbytes > 0)
+    pending[key] = _Pending(seeds, launch.records, launch.case, launches, is_taped and launch.records.nbytes > 0)
     room = min(instance.options.budget // max(launch.records.nbytes, 1), limits.MAX_PENDING_LAUNCHES)
     while len(pending) > max(room, 1):
         pending.popitem(last=False)
+
+
+def make_latest(launches: Sequence[Launch]) -> None:
+    """So that the `grad` calls of a `grad_for` function meet the launches of its own block."""
+    for launch in launches:
+        launch.instance.pending.pop(_arguments(launch), None)
+    for launch in launches:
+        keep_for_adjoint(launch)
 
 
 def prepare_adjoint(instance: Instance, args: tuple, events: Events) -> Backward:
@@ -116,10 +128,10 @@ def _take_records(launch: Launch) -> None:
         )
         instance.warn(reason, kernels.calling_line(), _USE_A_TAPE)
     launch.bindings.update(pending.seeds)
-    launch.records = pending.records
+    launch.records, launch.case, launch.derivative = pending.records, pending.case, pending.case.model.derivative()
 
 
 def _arguments(launch: Launch) -> Hashable:
     assert launch.instance.trace
     numbers = [repr(launch.bindings[param]) for param in launch.instance.trace.scalars]
-    return (*numbers, *(array.key for array in launch.arrays.values()))
+    return (*numbers, *((array.key, array.shape) for array in launch.arrays.values()))

@@ -158,6 +158,10 @@ class Dispatcher:
             instance.is_plain = not instance.takes_arrays
         else:
             instance.is_plain = not may_run_forward or not (instance.takes_arrays or (launch and launch.runs_forward))
+        if tape is not None and launch and instance.is_ours and launch.case.model.leaves_records:
+            journal = self._journal_of(tape, instance)  # to hand the block's draws and records to its `grad_for`
+            assert journal
+            return journal.launch(instance, args, runtime.grad_replaced, registry.seeds)
         if launch and journal and isinstance(noted, list):
             noted += touches_of(launch, journal.stores, with_needs=False).writes
         if launch is None or not (launch.runs_forward and instance.is_ours):

@@ -26,12 +26,13 @@ class Store:
         self.whole: Box = WHOLE_STRUCTURE if self.is_structure else tuple((0, extent) for extent in shape)
         self._is_cpu = is_cpu
         self._view: np.ndarray | bool | None = False  # False until it is looked for
+        self.has_other_views = False
         self._sparse_bytes = 0
         self._tensor: Any = arrays.hold_tensor(array) if array else None
 
     @property
     def is_plain(self) -> bool:
-        return not (self.is_structure or self.buffer.container or self.is_gradient)
+        return not (self.is_structure or self.buffer.container or self.is_gradient or self.has_other_views)
 
     @property
     def view(self) -> np.ndarray | None:

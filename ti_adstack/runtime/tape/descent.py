@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ti_adstack.runtime import recording
+from ti_adstack.runtime import bare, recording
+from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.stores import restore_all
 from ti_adstack.runtime.tape import replays
 from ti_adstack.runtime.tape.entries import Entry
@@ -20,6 +21,10 @@ class Descent:
         self.written_by_calls: list[Part] | None = None  # while a call of Taichi's runs, if that matters
         self._gradients: Snapshot | None = None
         self._at_risk: list[Part] = []
+        self._in_blocks: dict[int, list[Launch]] = {}  # by call: launches that left draws or records
+        for entry in history.entries:
+            if not entry.owns_call and entry.launch and entry.launch.runs_forward:
+                self._in_blocks.setdefault(entry.call, []).append(entry.launch)
         self.nbytes = self._plan(reserved)
 
     def _plan(self, reserved: int) -> int:
@@ -34,17 +39,16 @@ class Descent:
                 self._stretches: list[tuple[Segment, replays.Stretch]] = []
                 return peak
             history.stop_logging()
-        for entry in history.entries[history.pinned :]:
-            entry.set_aside_unread(history.wanted)
         finals += sum(_newly_covered(rolled_back, segment.snapshot.pieces) for segment in history.segments)
+        for entry in history.entries[history.pinned :]:
+            entry.set_aside_lasting(rolled_back)
         peak = held = history.log_bytes + history.output_bytes + finals
         self._stretches = []
         for segment in history.segments:
             held += segment.snapshot.nbytes
             beside = held + sum(store.cost(box) for store, box, _ in self._unsaved_writes(segment))
-            beside += max(
-                (sum(store.cost(box) for store, box, _ in entry.unread) for entry in segment.entries), default=0
-            )
+            replayed = (entry for entry in segment.entries if entry.needs_replay)
+            beside += max((sum(store.cost(box) for store, box, _ in entry.lasting) for entry in replayed), default=0)
             stretch = replays.plan(segment.entries, history.budget - reserved - beside)
             self._stretches.append((segment, stretch))
             peak = max(peak, beside + stretch.nbytes)
@@ -94,6 +98,7 @@ class Descent:
         while len(self.calls) > first:
             function, args = self.calls.pop()
             if hasattr(function, "grad"):
+                bare.make_latest(self._in_blocks.pop(len(self.calls), ()))
                 with self._noting_writes():
                     function.grad(*args)
 

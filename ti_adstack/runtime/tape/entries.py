@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.stores import Saved, Store, Stores, restore_all
-from ti_adstack.runtime.tape.regions import Part, Region
+from ti_adstack.runtime.tape.regions import Covers, Part, Region
 
 
 class Touches(NamedTuple):
@@ -17,7 +17,7 @@ class Touches(NamedTuple):
 
 
 class Entry:
-    __slots__ = ("adjoint", "call", "launch", "outputs", "owns_call", "touches", "undo", "unread")
+    __slots__ = ("adjoint", "call", "lasting", "launch", "outputs", "owns_call", "touches", "undo")
 
     def __init__(self, touches: Touches, call: int, launch: Launch | None = None, owns_call: bool = False) -> None:
         self.touches, self.launch = touches, launch
@@ -26,7 +26,7 @@ class Entry:
         self.adjoint: Callable[[], None] | None = None
         self.undo: Sequence[tuple[Store, Box, Saved]] = ()
         self.outputs: list[tuple[Store, Saved]] | None = None  # kept if it cannot be run again
-        self.unread: Sequence[Part] = ()  # writes that nothing on the Tape reads, such as frames for display
+        self.lasting: Sequence[Part] = ()  # writes that a replay must not repeat
 
     @property
     def nbytes(self) -> int:
@@ -42,17 +42,24 @@ class Entry:
             return False
         return not (launch.arrays and any(store.is_gradient for store, _, _ in self.touches.reads))
 
-    def set_aside_unread(self, wanted: Region) -> None:
-        """No snapshot then has to hold them."""
+    def set_aside_lasting(self, rolled_back: Covers) -> None:
+        """What is never rolled back is read only after its last write, as a time axis is, or not at all.
+
+        So it can stay as the forward pass left it, and no snapshot has to hold it.
+        """
         writes = self.touches.writes
-        self.unread = [(store, box, op) for store, box, op in writes if store.is_plain and store not in wanted]
-        if self.unread:
-            self.touches = self.touches._replace(writes=[part for part in writes if part not in self.unread])
+        self.lasting = [part for part in writes if part[0].is_plain and not rolled_back.meets(*part[:2])]
+        if self.lasting:
+            self.touches = self.touches._replace(writes=[part for part in writes if part not in self.lasting])
+
+    @property
+    def needs_replay(self) -> bool:
+        return bool(self.touches.writes or (self.launch and self.launch.records.nbytes))
 
     def replay(self) -> None:
-        if not self.touches.writes and not (self.launch and self.launch.records.nbytes):
+        if not self.needs_replay:
             return
-        untouched = [(store, store.save(box)) for store, box, _ in self.unread]
+        untouched = [(store, store.save(box)) for store, box, _ in self.lasting]
         if self.outputs is not None:
             restore_all(self.outputs)
         elif self.launch:

@@ -48,7 +48,7 @@ class History:
         self.pinned_bytes = 0  # part of `log_bytes`
         self.output_bytes = 0
         self.needed = Region()  # by the adjoints so far, while there is a log
-        self.wanted = Region()  # what a replay reads, or an adjoint needs
+        self._wanted = Region()  # what a replay reads, or an adjoint needs
         self._stride = 0  # entries between snapshots
 
     @property
@@ -78,14 +78,14 @@ class History:
             self._open_segment()
         reads, writes, *needs = entry.touches
         for parts in (reads, needs[0]):
-            self.wanted.add(parts)
+            self._wanted.add(parts)
         segment = self.segments[-1]
         segment.entries.append(entry)
         for store, box, op in writes:
             if not store.is_gradient and segment.snapshot.covered.missing(store, box):
-                for piece in self.wanted.inside(store, box):
+                for piece in self._wanted.inside(store, box):
                     self._note(store.buffer.name, entry, op, segment.snapshot.save(store, piece))
-        self.wanted.add(needs[1])
+        self._wanted.add(needs[1])
 
     def _account(self, entry: Entry) -> None:
         launch = entry.launch
@@ -104,7 +104,7 @@ class History:
         elif not self.segments:
             if self.log_bytes > self.budget // 8:
                 self.pinned, self.pinned_bytes = len(self.entries), self.log_bytes
-                self.wanted.update({store: list(known) for store, known in self.needed.items()})
+                self._wanted.update({store: list(known) for store, known in self.needed.items()})
                 self._open_segment()
         elif self.nbytes + self.snapshot_bytes + entry.nbytes > self.budget * 3 // 4:
             self.stop_logging()

@@ -58,6 +58,9 @@ class Covers(dict[Store, Cover]):
     def missing(self, store: Store, box: Box) -> list[Box]:
         return self[store].missing(box) if store in self else [box]
 
+    def meets(self, store: Store, box: Box) -> bool:
+        return sum(map(boxes.volume, self.missing(store, box))) < boxes.volume(box)
+
     def holds(self, store: Store, box: Box) -> bool:
         return store in self and self[store].holds(box)
 

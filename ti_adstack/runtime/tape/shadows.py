@@ -25,6 +25,7 @@ class Shadows:
             self.neighbours[store] = [other for _, other_end, _, other in self._spans[first:last] if other_end > start]
             for other in self.neighbours[store]:
                 self.neighbours[other].append(store)
+                store.has_other_views = other.has_other_views = True
             bisect.insort(self._spans, (start, end, len(self._spans), store))
             self._longest = max(self._longest, end - start)
 
