@@ -14,8 +14,8 @@ from ti_adstack.backends.llvm.lanes import Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Value
-from ti_adstack.ir.types import BOOL
+from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Value, defined_by
+from ti_adstack.ir.types import BOOL, F32, F64
 from ti_adstack.passes.analysis import flow
 
 _STAYS_IN_CACHE = 2**17  # elements
@@ -180,6 +180,11 @@ class Emitter:
             f.store(tile.slot(trip), f.select(self.mask, term, constant(term.element, 0, term.lanes)))
             return ()
         place, value = self.place(op), self.operand(op)
+        widened = defined_by(op.args[1], "cast")
+        if place.mask and place.stride == 0 and widened and (widened.args[0].type, op.buffer.type) == (F32, F64):
+            # The lanes are added as a tree, which loses too little in f32 to pay for widening each one.
+            value = f.convert("fpext", access.sum_of_lanes(f, self.vector(widened.args[0]), place.mask), "double")
+            place = place._replace(mask=None)
         if op.attr or self.is_alone is None:
             access.add(f, place, value)
         else:

@@ -101,6 +101,7 @@ class LaneChooser:
         if stride == 0:
             return vectors + 10 if op.kind == "accumulate" else 1
         if stride is not None and 0 < stride <= WIDEST_STRIDE and (op.kind in ("load", "store") or op.attr is True):
+            vectors = max(width * max(op.buffer.type.bits, 32) / self.vector_bits, 1)
             return vectors * (2 * stride - 1) * (2 if op.kind == "accumulate" else 1)
         return width * (_TILE_COST if self.can_tile(op, counter) else _GATHER_COST)
 
