@@ -30,6 +30,8 @@ OPERATIONS = {
     "square": lambda a, b: a**2,
     "power": lambda a, b: a ** (b & 3),
 }
+if ti.__version__ < (1, 7, 1):
+    del OPERATIONS["power"]  # its own forward pass aborts on an unsigned exponent
 TYPES = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64"]
 PAIRS = [(name, name) for name in TYPES] + [("i8", "u8"), ("u16", "i32"), ("i32", "u32"), ("u32", "i64")]
 
