@@ -1,6 +1,6 @@
 """The in-place MPM example under ti_adstack, beside the same simulation with a time axis on stock Taichi.
 
-Times one whole Tape, forward and backward. At the default size the time axis takes 2.3 GB.
+Times one whole Tape, forward and backward. At the default size the time axis takes 4.5 GB.
 """
 
 import sys
@@ -39,7 +39,7 @@ def main():
     output.add_hook_peers(parser)
     parser.add_argument("--steps", type=int, default=1024)
     parser.add_argument("--cells", type=int, default=128, help="along each side of the grid")
-    parser.add_argument("--particles-per-side", type=int, default=128)
+    parser.add_argument("--particles-per-side", type=int, default=192)
     parser.add_argument("--memory-budget", default="128MB", help="ti_adstack's (%(default)s)")
     parser.add_argument("--repeats", type=int, default=2, help="Tapes after the first, which compiles")
     options = parser.parse_args()

@@ -12,7 +12,8 @@ class Pool:
     """Calls `ti.init`, and is valid until the next one."""
 
     def __init__(self):
-        ti.init(arch=ti.cpu, default_fp=ti.f64, offline_cache=False, log_level=ti.ERROR)
+        # Optimising stock's forward kernels only takes time. Generated kernels have settings of their own.
+        ti.init(arch=ti.cpu, default_fp=ti.f64, offline_cache=False, log_level=ti.ERROR, advanced_optimization=False)
         self._arrays = {}
         self._memory = {}  # id(field) -> numpy view, which spares compiling two copy kernels for each field
 

@@ -29,7 +29,7 @@ from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Context, runs_on_llvm
 
 # A time step in the arguments makes a case of each step. This many are remembered, for the next rollout.
-_MOST_CASES = 8192
+_MOST_CASES = 32_768
 _LARGE_KERNEL = 1000  # operations
 
 T = TypeVar("T")
