@@ -205,6 +205,19 @@ def test_both_disk_caches_serve_a_second_process_whose_kernel_differs_in_a_const
     assert any((tmp_path / "cache" / "taichi").rglob("*.tic"))
 
 
+def test_a_mistake_in_a_real_function_is_raised_as_on_stock(installed):
+    @ti.real_func
+    def add(a: ti.i32, b: ti.i32):
+        return a + b
+
+    @ti.kernel
+    def run():
+        add(30, 2)
+
+    with pytest.raises(ti.TaichiCompilationError, match="return value must be annotated"):
+        run()
+
+
 def test_an_unsupported_taichi_is_named(monkeypatch):
     ti_adstack.uninstall()
     monkeypatch.setattr(ti, "__version__", (1, 6, 0))

@@ -2,9 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from taichi.lang import kernel_impl
 from taichi.lang.exception import TaichiCompilationError
 
 from ti_adstack.capture.trace import Trace
@@ -29,6 +30,28 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
         raise derivatives.mistake_behind(error) or error from None
     finally:
         patches.undo()
+
+
+def compile_recording(kernel: Any, run_front_end: Callable[[], Any]) -> dict[Any, Trace]:
+    """The trace, by what the front end built. Nothing if recording failed, which shows when a gradient is asked for."""
+    patches, unfinished = Patches(), []
+
+    def compile_function(compile: Callable[..., None], function: Any, **details: Any) -> None:
+        unfinished.append(function)
+        compile(function, **details)
+        unfinished.pop()
+
+    patches.around(kernel_impl.Func, "do_compile", compile_function)
+    try:
+        with recording(kernel) as trace:
+            return {run_front_end(): trace}
+    except Exception:
+        if unfinished:
+            raise  # Taichi keeps the half-built real function, so a second run would succeed with it
+    finally:
+        patches.undo()
+    run_front_end()  # raises what is the user's fault
+    return {}
 
 
 def capture(kernel: Any, args: tuple, seen: Trace | None = None) -> Trace:

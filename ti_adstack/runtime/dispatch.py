@@ -120,11 +120,7 @@ class Dispatcher:
         return instance
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
-        traces = self.registry.traces
-        # If recording fails, the plain run raises what is the user's fault. Ours shows when a gradient is asked for.
-        with contextlib.suppress(Exception), frontend.recording(kernel) as trace:
-            traces[run_front_end()] = trace
-        run_front_end()
+        self.registry.traces.update(frontend.compile_recording(kernel, run_front_end))
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
         registry, runtime = self._registry, kernel.runtime
