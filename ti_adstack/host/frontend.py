@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from taichi.lang import kernel_impl
+from taichi.lang.ast.ast_transformer_utils import ASTTransformerContext
 from taichi.lang.exception import TaichiCompilationError
 
 from ti_adstack.capture.trace import Trace
@@ -23,6 +24,7 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
     try:
         recorder.listen(patches)
         derivatives.listen(recorder, patches)
+        _remember_quotations(patches)
         if inline_real_functions:
             Inliner().attach(patches)
         yield recorder.trace
@@ -30,6 +32,19 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
         raise derivatives.mistake_behind(error) or error from None
     finally:
         patches.undo()
+
+
+def _remember_quotations(patches: Patches) -> None:
+    """Taichi typesets a quotation of each syntax node at every visit, which is half its time on unrolled code."""
+    typeset, known = ASTTransformerContext.get_pos_info, dict[tuple, str]()
+
+    def quote(context: Any, node: Any) -> str:
+        key = (context.func, type(node), node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+        if key not in known:
+            known[key] = typeset(context, node)
+        return known[key]
+
+    patches.replace(ASTTransformerContext, "get_pos_info", quote)
 
 
 def compile_recording(kernel: Any, run_front_end: Callable[[], Any]) -> dict[Any, Trace]:
