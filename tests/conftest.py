@@ -13,6 +13,11 @@ ARCH = os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu")
 BACKENDS = ["llvm", "taichi"] if ARCH == "cpu" else ["taichi"]
 
 
+def pytest_runtest_setup(item):
+    if ARCH != "cpu" and item.get_closest_marker("cpu_only"):
+        pytest.skip("it is about the CPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def temporary_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

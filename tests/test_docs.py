@@ -123,7 +123,7 @@ def walk_through(folder):
     return [f"{plan.reason}\n" for plan in derivative.plans.values()], list(map(format_program, programs))
 
 
-@pytest.mark.skipif(os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu") != "cpu", reason="the page shows the CPU's schedule")
+@pytest.mark.cpu_only  # the page shows the CPU's schedule
 def test_the_architecture_page_shows_what_the_passes_make(installed, tmp_path):
     plans, listings = walk_through(tmp_path)
     assert blocks("docs/architecture.md", "plan") == plans

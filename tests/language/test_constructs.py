@@ -382,6 +382,8 @@ def _(x, out):
 
 @row("External calls")
 def _(x, out):
+    if ti.cfg.arch != ti.cpu:
+        pytest.skip("Taichi calls a shared library only on the CPU")
     library = ti.lang.source_builder.SourceBuilder()
     library.mode, library.so = "so", ctypes.pythonapi
 

@@ -7,6 +7,8 @@ import pytest
 import taichi as ti
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ti_adstack
+from ti_adstack.host import state
 from ti_adstack.runtime.dispatch import dispatcher
 
 
@@ -25,6 +27,7 @@ def atomics():
     return sorted(op.buffer.name for op in ops if op.kind == "atomic" or (op.kind == "accumulate" and not op.attr))
 
 
+@pytest.mark.cpu_only
 def test_owned_broadcast_and_neighbouring_elements_take_no_atomic(start):
     start({"cpu_max_num_threads": 4}, backend="llvm")
     rng = np.random.default_rng(0)
@@ -107,3 +110,50 @@ def squared_sum_and_gradient(x, index, w):
     with ti.ad.Tape(loss):
         score()
     return loss[None], x.grad.to_numpy()
+
+
+def shared_factors(rows, columns, dtype):
+    """A kernel whose threads add to one gradient in every way that a warp can, and the closed forms."""
+    values = np.random.default_rng(0).uniform(0.5, 1, (rows, columns))
+    x = ti.field(dtype, values.shape)
+    x.from_numpy(values.astype(np.float32 if dtype == ti.f32 else np.float64))
+    values, j = x.to_numpy().astype(np.float64), np.arange(columns)
+    by_row, by_trip, by_column, in_branch = factors = [ti.field(dtype, n, needs_grad=True) for n in (rows, 4, 2, 1)]
+    y = ti.field(dtype, values.shape, needs_grad=True)
+
+    @ti.kernel
+    def weigh():
+        for i, j in x:
+            total = x[i, j] * (by_row[i] + by_column[j % 2])
+            for k in range(2 + j % 3):
+                total += x[i, j] * by_trip[k]
+            if x[i, j] > 0.75:
+                total += x[i, j] * in_branch[0]
+            y[i, j] = total
+
+    y.grad.fill(1)
+    expected = [
+        values.sum(axis=1),
+        [values[:, k < 2 + j % 3].sum() for k in range(4)],
+        [values[:, j % 2 == k].sum() for k in range(2)],
+        [values[values > 0.75].sum()],
+    ]
+    return weigh, factors, expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(ti.f32, 1e-6), (ti.f64, 1e-13)], ids=["f32", "f64"])
+@pytest.mark.parametrize("shape", [(3, 1001), (40, 96)])
+def test_shared_factors_are_right_in_whole_and_partial_warps(each_backend, shape, dtype, tolerance):
+    weigh, factors, expected = shared_factors(*shape, dtype)
+    weigh.grad()
+    for factor, gradient in zip(factors, expected, strict=True):
+        assert_allclose(factor.grad.to_numpy(), gradient, rtol=tolerance)
+
+
+def test_on_cuda_a_warp_sums_what_its_threads_add_together_to_one_element(installed, monkeypatch):
+    monkeypatch.setattr(state, "device", lambda: state.Device("cuda", is_cpu=False, has_f64=True, threads=1024))
+    weigh, _, _ = shared_factors(3, 1001, ti.f32)
+    source = ti_adstack.report(weigh).adjoint("weigh")
+    by_leaders = re.findall(r"if leads\w*:\s+ti.atomic_add\(scratch_f64\[(\w+?)_grad", source)
+    assert sorted(by_leaders) == ["by_row", "by_trip"]
+    assert source.count("warp_sum(") == 2

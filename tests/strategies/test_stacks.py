@@ -79,6 +79,7 @@ def test_sums_extremes_products_and_inductions_take_no_stack(each_backend):
     assert (kernel["stack_bytes"], kernel["loops"][0]["strategy"]) == (0, "recompute")
 
 
+@pytest.mark.cpu_only
 def test_a_stack_follows_the_trips_of_each_launch_and_not_the_iterations(start, backend):
     start(F64 | {"cpu_max_num_threads": 2}, backend=backend)
     few, many = Orbits(1000), Orbits(4000)

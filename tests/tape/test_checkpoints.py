@@ -25,6 +25,7 @@ def test_two_thousand_steps_take_two_extra_passes_in_a_budget_of_64_states(in_f6
     assert steps / 2 < tape["replays"] <= 2 * steps
 
 
+@pytest.mark.cpu_only
 def test_the_memory_really_held_is_within_the_budget(start):
     count, steps = 2**15, 300
     budget = 24 * count * 2 * 8

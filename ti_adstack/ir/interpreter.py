@@ -57,6 +57,8 @@ class _Interpreter:
                 return args[len(args) - len(op.results) :]
             case "worker":
                 return [0]
+            case "warp_sum":
+                return [args[1], True]
             case "check":
                 if not args[0]:
                     raise AdstackError(op.attr.message, op.where)

@@ -17,6 +17,7 @@ Beside the scalar operations of `semantics`, these kinds exist. `*index` has one
     random      () -> value
     keep        (value) -> value             the forward pass has to record it
     worker      () -> i32                    which of the live workers runs this iteration
+    warp_sum    (key, term) -> total, leads  threads with one key may pool their terms, and one of them leads
     check       (condition)                  attr: Fault, raised after the launch if the condition was false
     print       (*values)                    attr: the pieces of the line
     foreign     (*values) -> any             something that only Taichi can compile; attr: its name

@@ -68,6 +68,8 @@ def _is_well_typed(op: Op) -> bool:
             return args == _types(op.body.params) == [I32] * len(args) and _types(op.body.yields) == results
         case "custom":
             return all(args == _types(r.yields) + results and _types(r.params) == args + results for r in op.regions)
+        case "warp_sum":
+            return args == [I32, results[0]] and results[1:] == [BOOL]
         case "check":
             return args == [BOOL]
     if op.kind in semantics.SCALAR:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Buffer, Loop, Op, Parallel, Program, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Loop, Op, Parallel, Program, Value, const, i32
 from ti_adstack.ir.rewriter import Rewriter
-from ti_adstack.ir.types import F64, I32
+from ti_adstack.ir.types import BOOL, F32, F64, I32
 from ti_adstack.passes.schedule import Choice, Mode, Scheduler, Target
+
+_MOST_WARP_SUMS = 32  # in one loop, since each is dozens of statements for Taichi to compile
 
 
 def sums_to_memory(program: Program) -> Program:
@@ -43,19 +45,20 @@ class _Scheduling(Rewriter):
         self.scheduler, self.alone, self.remaining = scheduler, alone, iter(choices)
         self.choices: dict[Buffer, Choice] = {}
         self.copies: dict[Buffer, tuple[Buffer, Target]] = {}
-        self.task: Op | None = None
+        self.by_warp: set[Op] = set()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op not in self.scheduler.workers:
             return super().visit(op)
         targets = self.scheduler.targets[op]
-        self.task, self.choices = op, {target.buffer: next(self.remaining) for target in targets}
+        self.choices = {target.buffer: next(self.remaining) for target in targets}
+        self.by_warp = self.shared_by_warps(op, targets)
         copied = [target for target in targets if self.choices[target.buffer].mode in (Mode.PRIVATE, Mode.SPREAD)]
         self.copies = {target.buffer: (self.cleared_copies(target), target) for target in copied}
         results = self.parallel(op) if op.kind == "parallel" else self.copy(op)
         for copies, target in self.copies.values():
             self.merge(copies, target)
-        self.task, self.choices, self.copies = None, {}, {}
+        self.choices, self.copies = {}, {}
         return results
 
     def parallel(self, op: Op) -> Sequence[Value]:
@@ -73,21 +76,40 @@ class _Scheduling(Rewriter):
         if op.buffer not in self.copies:
             b.accumulate(op.buffer, index, value, exclusive=not choice or choice.mode is not Mode.ATOMIC)
             return ()
-        assert choice and self.task
+        assert choice
         copies, target = self.copies[op.buffer]
-        which: Value = i32(0)
-        if self.task.kind == "parallel" and self.task not in self.alone:
-            spread = choice.mode is Mode.SPREAD and self.task.body.params
-            which = (
-                b("mod", self[self.task.body.params[-1]], target.copies.number)
-                if spread
-                else b.op("worker", [], [I32])[0]
-            )
-            which = b("mod", which, target.copies.number) if choice.mode is Mode.SPREAD and not spread else which
-        starts, extents = self.box(target)
+        which, (starts, extents) = self.which_copy(choice, target), self.box(target)
         offset = recipes.flat_index(b, [b("sub", i, start) for i, start in zip(index, starts, strict=True)], extents)
-        b.accumulate(copies, [which, offset], b.cast(value, copies.type), exclusive=choice.mode is Mode.PRIVATE)
+        leads: Value = TRUE
+        if op in self.by_warp:
+            term = b.cast(value, F64 if value.type is F64 else F32)
+            value, leads = b.op("warp_sum", [offset, term], [term.type, BOOL])
+        is_private = choice.mode is Mode.PRIVATE
+        b.when(leads, lambda: b.accumulate(copies, [which, offset], b.cast(value, copies.type), exclusive=is_private))
         return ()
+
+    def which_copy(self, choice: Choice, target: Target) -> Value:
+        b, task = self.b, target.task
+        if task.kind != "parallel" or task in self.alone:
+            return i32(0)
+        if choice.mode is Mode.PRIVATE:
+            return b.op("worker", [], [I32])[0]
+        iteration = recipes.flat_index(b, self.map(task.body.params), self.map(task.args))
+        return b("mod", iteration, target.copies.number)
+
+    def shared_by_warps(self, task: Op, targets: Sequence[Target]) -> set[Op]:
+        """The additions that neighbouring threads are likely to make together, and to one element."""
+        if not self.scheduler.machine.has_warps or task.kind != "parallel" or task.attr.cells or not task.body.params:
+            return set()
+        affine, lane = self.scheduler.intervals.affine, task.body.params[-1]
+        spread = (target for target in targets if self.choices[target.buffer].mode is Mode.SPREAD)
+        found = {
+            op
+            for op in (op for target in spread for access in target.additions for op in access.ops)
+            if all(outer.kind == "loop" and not outer.attr.guarded for outer in affine.around[op][1:])
+            and not any(lane in affine.changes_with(i) for i in op.indices)
+        }
+        return found if len(found) <= _MOST_WARP_SUMS else set()
 
     def visit_atomic(self, op: Op) -> Sequence[Value]:
         choice = self.choices.get(op.buffer)

@@ -20,7 +20,7 @@ from ti_adstack.passes.analysis.intervals import Intervals
 
 _OPERATIONS_PER_WORKER = 150_000  # fewer take less time than waking a thread does
 _FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
-_COPIES_ON_GPU = 64
+_COPIES_ON_GPU = 63
 _WIDEST_BAND = 16
 _MOST_GROUPS = 24  # beyond which accesses are not compared in pairs
 _GUESSED_TRIPS, _GUESSED_ITERATIONS = 32, 2**16
@@ -42,6 +42,7 @@ class Machine:
     threads: int
     is_cpu: bool
     has_f64: bool
+    has_warps: bool
     runs_bands: bool
     deterministic: bool
 
@@ -146,7 +147,8 @@ class Scheduler:
             is_private = machine.is_cpu or machine.deterministic
             volume = boxes.volume(box)
             terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in target.additions)
-            count = workers if is_private else max(min(_COPIES_ON_GPU, terms // volume // _MANY_TERMS), 1)
+            # An odd number, so that the first threads of the warps take turns at all of them.
+            count = workers if is_private else min(_COPIES_ON_GPU, terms // volume // _MANY_TERMS) | 1
             is_faster = mode is Mode.ATOMIC and is_private and workers > 1
             is_affordable = volume * count <= min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES)
             if is_affordable and (is_faster or terms >= _MANY_TERMS * volume):

@@ -45,7 +45,9 @@ class Runnable:
         program, self.faults = lower_checks(program, context.check_bounds)
         self.backend, self.backend_reason = _choose_backend(program, context)
         is_llvm = self.backend == "llvm"
-        machine = Machine(device.threads, device.is_cpu, device.has_f64, is_llvm, context.options.deterministic)
+        machine = Machine(
+            device.threads, device.is_cpu, device.has_f64, device.name == "cuda", is_llvm, context.options.deterministic
+        )
         self.scheduler = Scheduler(sums_to_memory(program), machine)
         self._variants: dict[tuple, Variant] = {}
 

@@ -102,12 +102,39 @@ def share_start(count: Any, worker: Any, workers: Any) -> Any:
     return ti.raw_div(count, workers) * worker + ti.min(ti.raw_mod(count, workers), worker)
 
 
+@macro
+def _from_later_lane(lanes: Any, x: Any, distance: Any) -> Any:
+    """A shuffle moves 32 bits."""
+    if type_of(x).bits == 32:
+        return ti.simt.warp.shfl_down_f32(lanes, x, distance)
+    high, low = (
+        ti.cast(ti.cast(ti.simt.warp.shfl_down_i32(lanes, word, distance), ti.u32), ti.u64)
+        for word in _words(variable(ti.bit_cast(x, ti.i64)))
+    )
+    return ti.bit_cast(high << 32 | low, ti.f64)
+
+
+@ti.func
+def warp_sum(key, term):  # type: ignore[no-untyped-def]
+    """For CUDA, in blocks of whole warps. Threads pool their terms only if all 32 are here, with the same key."""
+    total, leads, lanes = term, ti.cast(True, ti.u1), ti.simt.warp.active_mask()
+    if ~lanes == 0:
+        is_like_first = ti.cast(key == ti.simt.warp.shfl_sync_i32(lanes, key, 0), ti.i32)
+        if ti.simt.warp.all_nonzero(lanes, is_like_first):
+            for distance in ti.static((16, 8, 4, 2, 1)):
+                total = total + _from_later_lane(lanes, total, distance)
+            thread = ti.global_thread_idx()
+            leads = (thread & 31) == 0
+    return total, leads
+
+
 NAMESPACE: dict[str, Any] = {
     "ti": ti,
     "inf": math.inf,
     "nan": math.nan,
     "svd3": generated.svd3,
     "formatted": generated.formatted,
+    "warp_sum": warp_sum,
     **{
         function.__name__: function
         for function in (scale, truncated_div, truncated_mod, floored_div, floored_mod, fmod, popcnt, clz, share_start)

@@ -135,6 +135,11 @@ class StatementWriter:
                 with self.out.block(f"if {negation(is_finite)}"):
                     self.out.add(f"{element} = {operand}")
 
+    def write_warp_sum(self, op: Op) -> None:
+        total, leads = self.fresh("total"), self.fresh("leads")
+        self.out.add(f"{total}, {leads} = {call('warp_sum', *self.codes(op.args))}")
+        self.values.update(zip(op.results, (total, leads), strict=True))
+
     def write_cell(self, op: Op) -> None:
         action, args, [answer] = op.attr.action, self.codes(op.args), op.results
         index, values = args[: op.attr.rank], args[op.attr.rank :]
