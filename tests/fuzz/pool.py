@@ -6,6 +6,7 @@ import numpy as np
 import taichi as ti
 
 from .case import State
+from .settings import ARCH
 
 
 class Pool:
@@ -13,7 +14,8 @@ class Pool:
 
     def __init__(self):
         # Optimising stock's forward kernels only takes time. Generated kernels have settings of their own.
-        ti.init(arch=ti.cpu, default_fp=ti.f64, offline_cache=False, log_level=ti.ERROR, advanced_optimization=False)
+        config = {"offline_cache": False, "log_level": ti.ERROR, "advanced_optimization": False}
+        ti.init(arch=getattr(ti, ARCH), enable_fallback=False, default_fp=ti.f64, **config)
         self._arrays = {}
         self._memory = {}  # id(field) -> numpy view, which spares compiling two copy kernels for each field
 
@@ -53,7 +55,7 @@ class Pool:
             self._arrays[spec] = array
             if not spec.ndarray:
                 fields += [(spec, field) for field in ([array, array.grad] if spec.grad else [array])]
-        if fields:
+        if fields and ARCH == "cpu":
             scalars = [field.get_scalar_field(0) if spec.components else field for spec, field in fields]
             for (spec, field), address in zip(fields, _addresses(scalars), strict=False):
                 pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_int32 if spec.ints_below else ctypes.c_double))

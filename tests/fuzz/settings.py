@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from unittest import mock
 
+ARCH = os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu")
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -53,6 +55,8 @@ SETTINGS = {
     "deterministic": Setting(deterministic=True, as_if_large=True),
     "budget": Setting(tight_budget=True),
 }
+if ARCH != "cpu":
+    SETTINGS = {name: s for name, s in SETTINGS.items() if s.backend != "llvm" and not s.as_if_gpu}
 
 # Runs only stock Taichi's forward pass, which checks the generator and the oracle.
 FORWARD = "forward"
