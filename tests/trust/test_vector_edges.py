@@ -65,6 +65,7 @@ def rows_gradient(x, w, first):
 
 
 @pytest.mark.parametrize(("dtype", "threads"), [(ti.f32, 1), (ti.f64, 7)], ids=["f32-1", "f64-7"])
+@pytest.mark.cpu_only
 def test_sizes_around_every_vector_width_and_empty_or_negative_ranges(start, each_cpu, dtype, threads):
     start({"default_fp": dtype, "cpu_max_num_threads": threads}, backend="llvm")
     rng, real = np.random.default_rng(0), np.float32 if dtype is ti.f32 else np.float64
@@ -83,6 +84,7 @@ def test_sizes_around_every_vector_width_and_empty_or_negative_ranges(start, eac
             assert_allclose(x.grad.to_numpy(), expected, rtol=2e-5 if dtype is ti.f32 else 1e-12, atol=1e-12)
 
 
+@pytest.mark.cpu_only
 def test_idle_lanes_with_wild_indices_and_zero_divisors(start, each_cpu):
     start(backend="llvm")
     n = 37
