@@ -157,3 +157,32 @@ def test_on_cuda_a_warp_sums_what_its_threads_add_together_to_one_element(instal
     by_leaders = re.findall(r"if leads\w*:\s+ti.atomic_add\(scratch_f64\[(\w+?)_grad", source)
     assert sorted(by_leaders) == ["by_row", "by_trip"]
     assert source.count("warp_sum(") == 2
+
+
+def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):
+    """Taichi crashes on a plain load from a list that another thread is lengthening."""
+    start({"cpu_max_num_threads": 4})
+    rows, n = 5, 16
+    items = ti.field(ti.f32, needs_grad=True)
+    for field in (items, items.grad):
+        ti.root.dense(ti.i, rows).dynamic(ti.j, n, chunk_size=4).place(field)
+    x, y = filled(np.ones((rows, n))), filled(np.zeros((rows, n)))
+
+    @ti.kernel
+    def update():
+        for k, row in ti.ndrange(n, rows):
+            y[row, k] = 2 * items[row, k]
+            if k % 2:
+                items[row, k] += 3 * x[row, k]
+            else:
+                items[row, k] = 5 * x[row, k]
+
+    items.from_numpy(np.ones((rows, n), np.float32))
+    y.grad.fill(1)
+    for row in range(rows):
+        items.grad[row, 0] = items.grad[row, 1] = 1
+    update.grad()
+    touches = [op for op in last_variant().program.body.walk() if op.buffer and op.buffer.name == "items.grad"]
+    assert {(op.kind, op.attr) for op in touches} == {("atomic", "add"), ("atomic", "exchange"), ("accumulate", False)}
+    assert_array_equal(x.grad.to_numpy(), [[5, 3] + [0] * (n - 2)] * rows)
+    assert_array_equal(items.grad.to_numpy(), [[2, 3] + [2] * (n - 2)] * rows)

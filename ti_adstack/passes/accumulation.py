@@ -39,6 +39,17 @@ def apply_schedule(scheduler: Scheduler, choices: Sequence[Choice], alone: froze
     return _Scheduling(scheduler, choices, alone).run(scheduler.program)
 
 
+def _growing_lists(task: Op, targets: Sequence[Target]) -> set[Buffer]:
+    """The gradients in dynamic lists that a parallel loop's additions may lengthen.
+
+    Taichi raises a list's length before it allocates the chunk, so a plain load from another thread can follow a null
+    pointer. An atomic allocates the chunk first.
+    """
+    added_to = (target.buffer.container for target in targets if target.additions and task.kind == "parallel")
+    lists = {node.structure for node in added_to if node and node.gate.kind == "dynamic"}
+    return {op.buffer for op in task.nested() if op.buffer and op.buffer.is_gradient and op.buffer.structure in lists}
+
+
 class _Scheduling(Rewriter):
     def __init__(self, scheduler: Scheduler, choices: Sequence[Choice], alone: frozenset[Op]) -> None:
         super().__init__()
@@ -46,6 +57,7 @@ class _Scheduling(Rewriter):
         self.choices: dict[Buffer, Choice] = {}
         self.copies: dict[Buffer, tuple[Buffer, Target]] = {}
         self.by_warp: set[Op] = set()
+        self.growing: set[Buffer] = set()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op not in self.scheduler.workers:
@@ -53,12 +65,13 @@ class _Scheduling(Rewriter):
         targets = self.scheduler.targets[op]
         self.choices = {target.buffer: next(self.remaining) for target in targets}
         self.by_warp = self.shared_by_warps(op, targets)
+        self.growing = _growing_lists(op, targets)
         copied = [target for target in targets if self.choices[target.buffer].mode in (Mode.PRIVATE, Mode.SPREAD)]
         self.copies = {target.buffer: (self.cleared_copies(target), target) for target in copied}
         results = self.parallel(op) if op.kind == "parallel" else self.copy(op)
         for copies, target in self.copies.values():
             self.merge(copies, target)
-        self.choices, self.copies = {}, {}
+        self.choices, self.copies, self.growing = {}, {}, set()
         return results
 
     def parallel(self, op: Op) -> Sequence[Value]:
@@ -74,7 +87,8 @@ class _Scheduling(Rewriter):
     def visit_accumulate(self, op: Op) -> Sequence[Value]:
         b, (*index, value), choice = self.b, self.map(op.args), self.choices.get(op.buffer)
         if op.buffer not in self.copies:
-            b.accumulate(op.buffer, index, value, exclusive=not choice or choice.mode is not Mode.ATOMIC)
+            is_atomic = (choice and choice.mode is Mode.ATOMIC) or op.buffer in self.growing
+            b.accumulate(op.buffer, index, value, exclusive=not is_atomic)
             return ()
         assert choice
         copies, target = self.copies[op.buffer]
@@ -113,12 +127,19 @@ class _Scheduling(Rewriter):
 
     def visit_atomic(self, op: Op) -> Sequence[Value]:
         choice = self.choices.get(op.buffer)
-        if op.attr != "exchange" or (choice and not choice.exchanges_alone):
+        if op.attr != "exchange" or (choice and not choice.exchanges_alone) or op.buffer in self.growing:
             return self.copy(op)
         *index, value = self.map(op.args)
         old = self.b.load(op.buffer, index)
         self.b.store(op.buffer, index, value)
         return [old]
+
+    def visit_load(self, op: Op) -> Sequence[Value]:
+        if op.buffer not in self.growing:
+            return self.copy(op)
+        b, index, zero = self.b, self.map(op.args), const(op.buffer.type, 0)
+        is_active = recipes.is_active(b, op.buffer.container, index)
+        return b.branch(is_active, lambda: [b.atomic("add", op.buffer, index, zero)], lambda: [zero])
 
     def box(self, target: Target) -> tuple[Sequence[Value], Sequence[Value]]:
         """The first index and the extent on each axis, as constants where no launch could differ."""
