@@ -3,6 +3,7 @@
 Expressions are lazy, as they are in Taichi: each is evaluated where a statement uses it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -203,13 +204,23 @@ class Trace:
     arrays: dict[Buffer, Callable[[tuple], Any]] = field(default_factory=dict)
     fields: dict[Buffer, None] = field(default_factory=dict)
     unrepeatable: list[Random | Atomic | CellCall] = field(default_factory=list)
+    compares_floats: bool = False
+    equates_floats: bool = False  # neither of them a literal
     real_call: Location | None = None
     refusal: tuple[str, Location] | None = None  # a construct that not even Taichi's own autodiff handles
+
+    @functools.cached_property
+    def extrema(self) -> frozenset[Buffer]:
+        """As first asked for, so that the forward and backward passes agree whatever is compiled in between."""
+        return frozenset(buffer for buffer in (*self.fields, *self.arrays) if buffer.holds_extrema)
 
     @property
     def may_differ_on_replay(self) -> bool:
         """A quick test that spares most kernels any analysis until they are differentiated."""
-        return any(not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable)
+        may_test_for_ties = self.equates_floats or (self.compares_floats and bool(self.extrema))
+        return may_test_for_ties or any(
+            not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable
+        )
 
 
 def is_pure(statements: Sequence[Node]) -> bool:

@@ -23,7 +23,7 @@ from ti_adstack.capture import trace
 from ti_adstack.errors import Location
 from ti_adstack.host import fields, kernels, state
 from ti_adstack.host.patches import Patches
-from ti_adstack.ir.nodes import FALSE, Buffer, Param, const, i32
+from ti_adstack.ir.nodes import FALSE, Buffer, Const, Param, const, i32
 from ti_adstack.ir.types import I32
 
 N = TypeVar("N", bound=trace.Node)
@@ -197,7 +197,12 @@ class Recorder:
     on_make_const_expr_bool = on_make_const_expr_int = on_make_const_expr_fp = _constant
 
     def _elementwise(self, operation: str, *operands: Any) -> trace.Node:
-        return trace.Apply(operation, self._nodes_of(list(operands)))
+        nodes = self._nodes_of(list(operands))
+        if operation.startswith("cmp_") and any(core.is_real(x.get_rvalue_type().element_type()) for x in operands):
+            has_literal = any(isinstance(node, trace.Known) and isinstance(node.value, Const) for node in nodes)
+            self.trace.compares_floats = True
+            self.trace.equates_floats |= operation in ("cmp_eq", "cmp_ne") and not has_literal
+        return trace.Apply(operation, nodes)
 
     def on_value_cast(self, operand: Any, dtype: Any) -> trace.Node:
         return trace.Apply("cast", [self.node(operand)], state.ir_type(dtype))
@@ -213,6 +218,9 @@ class Recorder:
     def _atomic(self, operation: str, target: Any, operand: Any) -> trace.Node:
         node = trace.Atomic(operation, self.node(target), self.node(operand))
         self.note_assigned(node.target)
+        if operation in ("min", "max") and isinstance(root := getattr(node.target, "root", None), trace.Global):
+            for buffer in root.buffers:
+                buffer.holds_extrema = buffer.type.is_float
         self.trace.unrepeatable.append(node)
         return node
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.ir.nodes import TRUE, Buffer, Op, Parallel, Param, Program, Value, const
 from ti_adstack.ir.rewriter import Rewriter
-from ti_adstack.ir.types import I32
+from ti_adstack.ir.types import BOOL, I32
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.hazards import is_contest
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -36,7 +36,7 @@ class Records:
             if any(outer.kind == "custom" for outer in affine.around[op]):
                 reason = "a custom derivative reads a value that this kernel overwrites."
                 raise UnsupportedError(reason, op.where, "Pass the value to the function as an argument.")
-            name = op.buffer.name if op.buffer else op.results[0].name or "atomic"
+            name = op.buffer.name if op.buffer else op.results[0].name or _unnamed(op)
             type = I32 if op.kind == "parallel" else op.results[0].type
             self.buffers[op] = Buffer(
                 f"{name}.record", type, tuple(self.capacities[c] for c in counters), "record", handle=op
@@ -48,6 +48,10 @@ class Records:
     def model(self) -> Program:
         differs = self.buffers or any(op.kind == "keep" for op in self.program.body.walk())
         return remove_dead_code(_Model(self).run(self.program)) if differs else self.program
+
+
+def _unnamed(op: Op) -> str:
+    return "comparison" if op.results[0].type is BOOL else "atomic"
 
 
 class _Forward(Rewriter):

@@ -1,6 +1,5 @@
 """The programs that serve one kernel, given which of its values the forward pass records."""
 
-import dataclasses
 import functools
 
 from ti_adstack.ir.nodes import Op, Program
@@ -18,9 +17,16 @@ from ti_adstack.runtime.runnable import Context, Runnable
 
 class Derivative:
     def __init__(
-        self, activity: Activity, program: Program, intervals: Intervals, sites: frozenset[Op], context: Context
+        self,
+        activity: Activity,
+        program: Program,
+        intervals: Intervals,
+        sites: frozenset[Op],
+        context: Context,
+        forward_context: Context,
     ) -> None:
-        self.context, self.records = context, Records(program, sites, intervals)
+        self.context, self._forward_context = context, forward_context
+        self.records = Records(program, sites, intervals)
         self.program = self.records.model()
         self.activity = activity if self.program is program else Activity(self.program)
         self.intervals = intervals if self.program is program else Intervals(Affine(self.program))
@@ -29,11 +35,7 @@ class Derivative:
 
     @functools.cached_property
     def forward(self) -> Runnable:
-        """The choice of the LLVM back end is about adjoints. It does not stop a forward pass that prints."""
-        context = self.context
-        if context.options.backend == "llvm":
-            context = dataclasses.replace(context, options=dataclasses.replace(context.options, backend="auto"))
-        return Runnable(self.records.forward(), context)
+        return Runnable(self.records.forward(), self._forward_context)
 
     @functools.cached_property
     def plans(self) -> dict[Op, LoopPlan]:

@@ -1,5 +1,6 @@
 """A kernel's IR and what the analyses find in it: first for every launch, then for one launch's numbers."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping
@@ -25,6 +26,7 @@ from ti_adstack.passes.inductions import close_inductions
 from ti_adstack.passes.invariants import hoist_loads
 from ti_adstack.passes.promotion import promote_elements
 from ti_adstack.passes.randomness import SEEDS, seed_draws
+from ti_adstack.passes.ties import keep_ties, needs_taichis_rounding
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Context, runs_on_llvm
 
@@ -44,7 +46,8 @@ class Model:
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         self.context, lowered = context, lower(trace, aliases)
         self.source, self.returned = lowered.program, lowered.returned
-        self.program, fixes_order = _prepared(self.source, repeatable, context.check_bounds)
+        self.program, fixes_order = _prepared(self.source, trace.extrema, repeatable, context)
+        self.forward_context = _forward_context(context, needs_taichis_rounding(self.source, self.program))
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self.needed = needs.needed_values(self.activity)
         self.hazards = Hazards(self.activity, self.needed, self.intervals)
@@ -71,7 +74,7 @@ class Model:
         self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint or for_taichi)
         # Taichi's time to compile a forward pass grows with the square of its size, and ours does not.
         is_large = len(ops) > _LARGE_KERNEL and not self.is_native and not context.check_bounds
-        self.is_slow_for_taichi = is_large and runs_on_llvm(self.program, context)
+        self.is_slow_for_taichi = is_large and runs_on_llvm(self.program, self.forward_context)
         self._params = list(self.intervals.params)
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}
@@ -88,7 +91,9 @@ class Model:
     def derivative(self, recorded: frozenset[Op] = frozenset()) -> Derivative:
         if recorded not in self._derivatives:
             sites = self.always_recorded | recorded
-            self._derivatives[recorded] = Derivative(self.activity, self.program, self.intervals, sites, self.context)
+            self._derivatives[recorded] = Derivative(
+                self.activity, self.program, self.intervals, sites, self.context, self.forward_context
+            )
         return self._derivatives[recorded]
 
     @functools.cached_property
@@ -140,7 +145,7 @@ class Case:
         return self.model.footprints.at(self.intervals, resolution)
 
 
-def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
+def _prepared(program: Program, extrema: frozenset[Buffer], repeatable: bool, context: Context) -> tuple[Program, bool]:
     size = sum(1 for _ in program.body.walk())
     if size > limits.MAX_OPERATIONS:
         reason = f"this kernel has {size:,} operations, and the limit is {limits.MAX_OPERATIONS:,}."
@@ -150,7 +155,18 @@ def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[P
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
-    return verify(seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))), fixes_order
+    # Taichi's own adjoint reads no records.
+    if context.options.strategy != "native" and all(op.kind != "foreign" for op in program.body.walk()):
+        program = keep_ties(program, extrema)
+    program = program if context.check_bounds else promote_elements(hoist_loads(program))
+    return verify(seed_draws(program)), fixes_order
+
+
+def _forward_context(context: Context, rounds_like_taichi: bool) -> Context:
+    """The choice of the LLVM back end is about adjoints. It does not stop a forward pass that prints."""
+    backend = "taichi" if rounds_like_taichi or context.options.backend == "taichi" else "auto"
+    options = dataclasses.replace(context.options, backend=backend)
+    return dataclasses.replace(context, options=options, rounds_like_taichi=rounds_like_taichi)
 
 
 def _sums_floats(op: Op) -> bool:

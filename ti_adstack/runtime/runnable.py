@@ -37,6 +37,7 @@ class Context:
     arena: scratch.Arena
     check_bounds: bool
     has_direct_arrays: bool
+    rounds_like_taichi: bool = False  # for a forward pass whose bits must be those of the user's other kernels
 
 
 class Runnable:
@@ -161,4 +162,4 @@ def _executable(program: Program, backend: str, context: Context) -> Executable:
         return LlvmExecutable(program, context.device.threads, context.options.deterministic)
     from ti_adstack.backends.taichi.executable import TaichiExecutable
 
-    return TaichiExecutable(program, context.device, context.options.deterministic)
+    return TaichiExecutable(program, context.device, context.options.deterministic, context.rounds_like_taichi)

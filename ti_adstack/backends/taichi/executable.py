@@ -15,8 +15,9 @@ from ti_adstack.ir.nodes import Buffer, Param, Program
 
 
 class TaichiExecutable:
-    def __init__(self, program: Program, device: Device, deterministic: bool) -> None:
+    def __init__(self, program: Program, device: Device, deterministic: bool, rounds_like_taichi: bool = False) -> None:
         self._program, self._deterministic = program, deterministic
+        self._rounds_like_taichi = rounds_like_taichi
         self._stacks = StackLayout(program, device)
         self._kernel: GeneratedKernel | None = None
 
@@ -33,7 +34,7 @@ class TaichiExecutable:
 
     def compile(self) -> None:
         if self._kernel is None:
-            self._kernel = GeneratedKernel(self._written[0], settings_for(self._program))
+            self._kernel = GeneratedKernel(self._written[0], settings_for(self._program, self._rounds_like_taichi))
 
     def __call__(self, bindings: Bindings) -> None:
         if self._kernel is None:

@@ -9,7 +9,7 @@ _LARGE_PROGRAM = 600  # operations
 _WARP = 32  # `Device.threads` counts one for each block of Taichi's grid
 
 
-def settings_for(program: Program) -> dict[str, Any]:
+def settings_for(program: Program, rounds_like_taichi: bool) -> dict[str, Any]:
     ops = list(program.body.walk())
     is_large = len(ops) > _LARGE_PROGRAM or any(op.kind == "svd" for op in ops)
     # Taichi would reuse the look-up of a cell from before it was activated.
@@ -25,6 +25,11 @@ def settings_for(program: Program) -> dict[str, Any]:
         "cache_loop_invariant_global_vars": False,
         "make_thread_local": False,
     }
+    if rounds_like_taichi:
+        # The user's own settings stand, since both change how arithmetic is rounded.
+        del settings["fast_math"]
+        if not changes_cells:
+            del settings["advanced_optimization"]
     if any(op.kind == "parallel" and op.attr.cells and needs_worker(op) for op in ops):
         # Keeps ti.global_thread_idx() below the device's count of threads.
         return {**settings, "default_gpu_block_dim": _WARP}

@@ -1,0 +1,93 @@
+"""Branches that ask whether a computed value is the one that another launch stored."""
+
+import numpy as np
+import pytest
+import taichi as ti
+
+import ti_adstack
+from ti_adstack.runtime.dispatch import dispatcher
+
+from .bench import close, filled, scalar
+
+pytestmark = pytest.mark.usefixtures("each_backend")
+
+PIXELS, LAYERS = 100, 3
+POINTS = np.random.default_rng(0).uniform(0, 1, (PIXELS, LAYERS, 3))
+EYE, AHEAD = [0.3, 0.2, -2.0], [0.36, 0.48, 0.8]
+DEPTHS = (POINTS - EYE) @ AHEAD / 3.7
+IS_NEAREST = DEPTHS.min(axis=1, keepdims=True) == DEPTHS
+TESTS = {
+    "equal": lambda depth, nearest: depth == nearest,
+    "not further": lambda depth, nearest: depth <= nearest,
+    "within less than the rounding": lambda depth, nearest: depth <= nearest + 1e-12,
+}
+
+
+class ZBuffer:
+    def __init__(self, wins, nearest_has_gradient=False):
+        points = filled(POINTS, ti.f32, element_rank=1)
+        self.colours = colours = filled(np.ones((PIXELS, LAYERS)), ti.f32)
+        nearest = filled(np.full(PIXELS, 1e9), ti.f32, needs_grad=nearest_has_gradient)
+        self.loss = loss = scalar(ti.f32)
+
+        @ti.func
+        def depth_of(i, k):
+            return (points[i, k] - ti.Vector(EYE)).dot(ti.Vector(AHEAD)) / 3.7
+
+        @ti.kernel
+        def find_nearest():
+            for i, k in points:
+                ti.atomic_min(nearest[i], depth_of(i, k))
+
+        @ti.kernel
+        def paint():
+            for i, k in points:
+                if wins(depth_of(i, k), nearest[i]):
+                    loss[None] += colours[i, k]
+
+        self.find_nearest, self.paint = find_nearest, paint
+
+    def check(self):
+        close(self.loss[None], PIXELS)
+        close(self.colours.grad.to_numpy(), IS_NEAREST)
+
+
+def recorded_bytes():
+    return sum(dispatcher.log.tapes[-1].saved.values())
+
+
+@pytest.mark.parametrize(("test", "nearest_has_gradient"), [*((test, False) for test in TESTS), ("equal", True)])
+def test_the_nearest_point_paints_each_pixel(test, nearest_has_gradient):
+    scene = ZBuffer(TESTS[test], nearest_has_gradient)
+    with ti.ad.Tape(scene.loss):
+        scene.find_nearest()
+        scene.paint()
+    scene.check()
+    assert nearest_has_gradient or recorded_bytes() == PIXELS * LAYERS
+
+
+def test_a_bare_call_takes_the_ties_of_the_last_launch():
+    scene = ZBuffer(TESTS["not further"])
+    scene.find_nearest()
+    scene.loss.grad[None] = 1
+    with pytest.raises(ti_adstack.AdstackError, match="ties of a forward launch"):
+        scene.paint.grad()
+    scene.paint()
+    scene.paint.grad()
+    scene.check()
+
+
+def test_other_comparisons_record_nothing():
+    x, limits, loss = filled([0.5, 1.0, 2.0]), filled([0.5, 3.0, 9.0], needs_grad=False), scalar()
+
+    @ti.kernel
+    def score():
+        for i in x:
+            v = x[i] * x[i] + 1
+            if v < limits[i] and v != 0 and x[i] != limits[i]:
+                loss[None] += v
+
+    with ti.ad.Tape(loss):
+        score()
+    close(x.grad.to_numpy(), [0, 2, 4])
+    assert recorded_bytes() == 0

@@ -1,0 +1,75 @@
+"""Marks the comparisons that only the forward pass can decide.
+
+    if depth_of(i) == nearest[pixel]:   ->   if keep(depth_of(i) == nearest[pixel]):
+
+Such a test asks whether a value is the very one that another launch computed and stored. It holds only if both were
+rounded alike, and the adjoint does not round as Taichi's `fast_math` does. So the outcome is recorded.
+"""
+
+from collections.abc import Collection, Sequence
+
+from ti_adstack.ir import semantics
+from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Value
+from ti_adstack.ir.rewriter import Rewriter
+from ti_adstack.ir.types import BOOL
+from ti_adstack.passes.analysis import flow
+
+_ROUNDED_ALIKE = ("add", "sub", "mul")  # as long as there is only one, so that nothing can be fused or reordered
+_ROUNDED_FREELY = ("div", "sqrt", "svd", *semantics.TRANSCENDENTAL)
+
+
+def keep_ties(program: Program, extrema: Collection[Buffer]) -> Program:
+    """`extrema` are known to be the targets of atomic minima or maxima."""
+    around = flow.nesting(program)
+    ties = {
+        op for op in around if _tests_for_a_tie(op, extrema) and all(outer.kind != "custom" for outer in around[op])
+    }
+    return _Keeping(ties).run(program) if ties else program
+
+
+def needs_taichis_rounding(source: Program, prepared: Program) -> bool:
+    """Whether a kernel tests for a tie, or stores an extremum that another may test for."""
+    return any(op.kind == "keep" and op.results[0].type is BOOL for op in prepared.body.walk()) or any(
+        op.kind == "atomic" and op.attr in ("min", "max") and op.buffer.type.is_float and op.buffer.is_users
+        for op in source.body.walk()
+    )
+
+
+class _Keeping(Rewriter):
+    def __init__(self, ties: set[Op]) -> None:
+        super().__init__()
+        self.ties = ties
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        results = super().visit(op)
+        return self.b.op("keep", results, [results[0].type]) if op in self.ties else results
+
+
+def _tests_for_a_tie(op: Op, extrema: Collection[Buffer]) -> bool:
+    if op.kind not in semantics.COMPARISONS or not op.args[0].type.is_float:
+        return False
+    sides = [_unshifted(side) for side in op.args]
+    is_equality = op.kind in ("eq", "ne") and any(map(_is_given, sides))
+    # Against a minimum, `<=` asks the same.
+    meets_extremum = any(side.op and side.op.kind == "load" and side.op.buffer in extrema for side in sides)
+    return (is_equality or meets_extremum) and _depends_on_compiler(op.args)
+
+
+def _unshifted(value: Value) -> Value:
+    """Without casts, and without an added tolerance, which may be smaller than the rounding."""
+    while (op := value.op) and (
+        op.kind in ("cast", "detach") or (op.kind in ("add", "sub") and isinstance(op.args[1], Const))
+    ):
+        value = op.args[0]
+    return value
+
+
+def _is_given(value: Value) -> bool:
+    is_loaded = value.op is not None and value.op.kind == "load" and value.op.buffer.is_users
+    return value.type.is_float and (is_loaded or isinstance(value, Param))
+
+
+def _depends_on_compiler(values: Sequence[Value]) -> bool:
+    floats = flow.closure(values, lambda value: [s for s in flow.data_sources(value) if s.type.is_float])
+    kinds = [value.op.kind for value in floats if value.op]
+    return sum(kind in _ROUNDED_ALIKE for kind in kinds) > 1 or any(kind in _ROUNDED_FREELY for kind in kinds)
