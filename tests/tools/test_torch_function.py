@@ -203,3 +203,16 @@ def test_training_example_learns():
     assert done.returncode == 0, done.stdout + done.stderr
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if ": loss" in line]
     assert losses[-1] < losses[0] / 20
+
+
+def test_one_tensor_as_an_input_and_as_what_is_updated(start):
+    start(F64)
+
+    @ti.kernel
+    def gate(x: Array, out: Array):
+        for i in x:
+            out[i] *= ti.sin(x[i])
+
+    x = leaf(4)
+    torch_function(gate)(x, x).sum().backward()
+    torch.testing.assert_close(x.grad, x.sin() + x * x.cos())

@@ -116,7 +116,12 @@ class _Kernel(torch.autograd.Function):
         launch.bindings, launch.arrays, aliases = dict(launch.bindings), {}, {}
         for buffer, k in request.bridged.positions_of(launch.instance).items():
             shape, dtype, device = ctx.layouts[k]
-            alias = aliases[k] = _packed(kept[k]) if k in kept else torch.empty(shape, dtype=dtype, device=device)
+            if k in kept:
+                # The forward pass wrote to a copy, so the adjoint must not find it sharing memory either.
+                is_shared = any(_storage(kept[k]) == _storage(other) for j, other in kept.items() if j != k)
+                alias = aliases[k] = _packed(kept[k], is_copied=is_shared and k in request.written)
+            else:
+                alias = aliases[k] = torch.empty(shape, dtype=dtype, device=device)
             if buffer.grad:
                 alias.requires_grad_()  # or Taichi's own adjoint, where it serves, takes the array for a constant
                 # The adjoint of a store clears its gradient, and a seed may be shared or broadcast.
@@ -132,6 +137,10 @@ class _Kernel(torch.autograd.Function):
 def _packed(tensor: torch.Tensor, is_copied: bool = False) -> torch.Tensor:
     alias = tensor.detach().resolve_neg()
     return alias.clone(memory_format=torch.contiguous_format) if is_copied else alias.contiguous()
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _require_first_order(launch: Launch, runtime: Any) -> None:
