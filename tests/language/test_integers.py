@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from .bench import filled
+from .bench import close, filled, scalar
 
 OPERATIONS = {
     "add": lambda a, b: a + b,
@@ -91,3 +91,18 @@ def test_a_bit_cast_passes_its_value_and_no_gradient(bench):
         return ti.bit_cast(ti.bit_cast(b, ti.i64), ti.f64) * c + ti.cast(exponent, ti.f64) * a
 
     np.testing.assert_allclose(bench.differentiate(function, [(0.5, 2, 7)])[1], [(3, 0, 2)])
+
+
+@pytest.mark.parametrize(("dtype", "numpy_type"), [(ti.u32, np.uint32), (ti.i64, np.int64)])
+def test_the_indices_of_ndrange_have_the_type_of_its_bounds(each, dtype, numpy_type):
+    table, loss = filled(np.ones(7)), scalar()
+
+    @ti.kernel
+    def look_up(n: dtype):
+        for i, j in ti.ndrange(n, n):
+            loss[None] += table[ti.i32((i * 73856093 ^ j * 19349663) % 7)]
+
+    with ti.ad.Tape(loss):
+        look_up(64)
+    i, j = np.indices((64, 64), numpy_type)
+    close(table.grad.to_numpy(), np.bincount(((i * 73856093 ^ j * 19349663) % 7).ravel()))

@@ -245,3 +245,30 @@ def test_kernels_that_read_and_write_gradients(each):
     close(x.grad.to_numpy(), [10, 28])
     descend()
     close([x.to_numpy(), x.grad.to_numpy()], [[0, -0.8], [0, 0]])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("layout", ["columns", "blocks"])
+def test_a_serialised_struct_loop_follows_the_order_of_memory(each, layout):
+    x = ti.field(ti.f64, needs_grad=True)
+    if layout == "columns":
+        node, visits = ti.root.dense(ti.j, 6).dense(ti.i, 4), np.arange(24).reshape(6, 4).T
+    else:
+        node = ti.root.dense(ti.ij, 2).dense(ti.ij, (2, 3))
+        visits = np.arange(24).reshape(2, 2, 2, 3).transpose(0, 2, 1, 3).reshape(4, 6)
+    node.place(x, x.grad, offset=(-1, 2))
+    loss = scalar()
+
+    @ti.kernel
+    def discount():
+        ti.loop_config(serialize=True)
+        for index in ti.grouped(x):
+            loss[None] = 0.9 * loss[None] + x[index]
+
+    x.fill(1)
+    x[0, 3] = 2
+    with ti.ad.Tape(loss):
+        discount()
+    weights = 0.9 ** (23 - visits)
+    close(loss[None], weights.sum() + weights[1, 1])
+    close(x.grad.to_numpy(), weights)

@@ -186,3 +186,18 @@ def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):
     assert {(op.kind, op.attr) for op in touches} == {("atomic", "add"), ("atomic", "exchange"), ("accumulate", False)}
     assert_array_equal(x.grad.to_numpy(), [[5, 3] + [0] * (n - 2)] * rows)
     assert_array_equal(items.grad.to_numpy(), [[2, 3] + [2] * (n - 2)] * rows)
+
+
+def test_indices_of_64_bits_take_no_atomic_either(start, backend):
+    start({"cpu_max_num_threads": 4, "default_ip": ti.i64}, backend=backend)
+    x, y = filled(np.ones((601, 600))), filled(np.zeros((600, 600)))
+
+    @ti.kernel
+    def shift():
+        for i, j in ti.ndrange(600, 600):
+            y[i, j] = 2 * x[i + 1, j]
+
+    y.grad.fill(1)
+    shift.grad()
+    assert atomics() == []
+    assert_array_equal(x.grad.to_numpy(), np.pad(np.full((600, 600), 2), ((1, 0), (0, 0))))

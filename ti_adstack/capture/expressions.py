@@ -47,7 +47,7 @@ class Expressions:
         return [value for node in nodes for value in self.evaluate(node).values]
 
     def indices(self, nodes: Sequence[trace.Node]) -> list[Value]:
-        return [self.b.cast(value, I32) for value in self.flat(nodes)]
+        return [recipes.as_index(self.b, value) for value in self.flat(nodes)]
 
     def evaluate(self, node: trace.Node) -> Scalars:
         if node not in self.evaluated:

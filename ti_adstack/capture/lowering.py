@@ -27,6 +27,9 @@ class Lowered:
 def lower(source: trace.Trace, aliases: Mapping[Buffer, Buffer] | None = None) -> Lowered:
     """`aliases` replaces arrays that are one and the same in this launch."""
     lowering = _Lowering(source, aliases or {})
+    lowering.b.where = source.where
+    for container in source.never_activated:
+        recipes.no_activate(lowering.b, container)
     lowering.body(source.body)
     return Lowered(Program(source.name, source.where, lowering.b.finish()), lowering.returned, lowering.fixes_order)
 

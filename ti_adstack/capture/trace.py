@@ -204,6 +204,7 @@ class Trace:
     arrays: dict[Buffer, Callable[[tuple], Any]] = field(default_factory=dict)
     fields: dict[Buffer, None] = field(default_factory=dict)
     unrepeatable: list[Random | Atomic | CellCall] = field(default_factory=list)
+    never_activated: list[Container] = field(default_factory=list)  # by ti.no_activate
     compares_floats: bool = False
     equates_floats: bool = False  # neither of them a literal
     real_call: Location | None = None

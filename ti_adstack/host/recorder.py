@@ -20,6 +20,7 @@ from taichi.lang.expr import Expr
 from taichi.lang.struct import Struct, StructField
 
 from ti_adstack.capture import trace
+from ti_adstack.capture.memory_order import follow_memory
 from ti_adstack.errors import Location
 from ti_adstack.host import fields, kernels, state
 from ti_adstack.host.patches import Patches
@@ -101,6 +102,7 @@ class Recorder:
         for (owner, name), construct in _FOREIGN_CALLS.items():
             after(owner, name, functools.partial(self._foreign, construct))
         after(core.ExprGroup, "push_back", self._push_back)
+        after(core.Kernel, "no_activate", self._no_activate)
         patches.around(impl, "subscript", self._subscript)
         patches.around(ast_transformer.ASTTransformer, "build_Subscript", self._name_field)
         patches.around(ASTTransformerContext, "create_variable", self._name_variable)
@@ -370,6 +372,10 @@ class Recorder:
     on_insert_activate = functools.partialmethod(_cell_statement, "activate")
     on_insert_deactivate = functools.partialmethod(_cell_statement, "deactivate")
 
+    def _no_activate(self, _kernel: Any, snode: Any) -> None:
+        if not snode.is_place() and (container := fields.catalogue().container(snode)):
+            self.trace.never_activated.append(container)
+
     def on_expr_assign(self, target: Any, value: Any, *_: Any) -> None:
         self.assign(self.node(target), self.node(value))
 
@@ -414,10 +420,11 @@ class Recorder:
     def _begin_loop(self, loop: trace.Repeat) -> None:
         self._open.append((self.emit(loop), loop.body))
 
-    def _begin_for(self, indices: Any, bounds: Sequence[tuple[trace.Node, trace.Node]], cells: Any = None) -> None:
+    def _begin_for(self, indices: Any, bounds: Sequence[tuple[trace.Node, trace.Node]], cells: Any = None) -> trace.For:
         variables: list[Any] = self._nodes_of(indices)
-        self._begin_loop(trace.For(variables, bounds, self._serial_next and cells is None, cells))
+        self._begin_loop(loop := trace.For(variables, bounds, self._serial_next, cells))
         self._serial_next = False
+        return loop
 
     def on_begin_frontend_range_for(self, index: Any, start: Any, end: Any, *_: Any) -> None:
         self._begin_for([index], [(self.node(start), self.node(end))])
@@ -426,11 +433,16 @@ class Recorder:
         shape = fields.shape_of(snode)
         offsets = (snode.offset if snode.is_place() else None) or [0] * len(shape)
         bounds = [(_literal(start), _literal(start + n)) for start, n in zip(offsets, shape, strict=True)]
-        self._begin_for(indices, bounds, fields.catalogue().container(snode))
+        layout = fields.catalogue().buffer(snode).layout if self._serial_next and snode.is_place() else None
+        self._serial_next = layout is not None and _serialises_struct_loops()
+        loop = self._begin_for(indices, bounds, fields.catalogue().container(snode))
+        for target, index in follow_memory(loop, layout, shape, offsets) if layout and loop.serial else ():
+            self.assign(target, index)
 
     def on_begin_frontend_struct_for_on_external_tensor(self, indices: Any, array: Any, *_: Any) -> None:
         ends = [self.on_get_external_tensor_shape_along_axis(array, axis) for axis in range(indices.size())]
         unknown = self.located(trace.Foreign("a texture", I32))
+        self._serial_next &= _serialises_struct_loops()
         self._begin_for(indices, [(_literal(0), unknown if isinstance(end, str) else end) for end in ends])
 
     def on_begin_frontend_mesh_for(self, index: Any, *_: Any) -> None:
@@ -469,17 +481,28 @@ class Recorder:
         is_grouped = not hasattr(getattr(node.iter, "ptr", None), "bounds")
         space = (node.iter.args[0] if is_grouped else node.iter).ptr
         names = ast_transformer.ASTTransformer.get_for_loop_targets(node)
-        targets = [self.peek(context.get_var_by_name(name).ptr) for name in names]
+        exprs = [context.get_var_by_name(name).ptr for name in names]
+        targets = [self.peek(expr) for expr in exprs]
         loop.bounds = [(self._bound(start), self._bound(end)) for start, end in space.bounds]
         body.statements.clear()
         if is_grouped:
             loop.indices = [trace.Variable() for _ in loop.bounds]
             self.assign(targets[0], self.located(trace.Tensor((len(loop.bounds),), I32, loop.indices)))
-        else:
-            loop.indices = targets
+            return
+        loop.indices = list(targets)
+        for axis, expr in enumerate(exprs):
+            # Unlike those of `range`, these indices take the type of the bounds.
+            if (type := state.ir_type(expr.get_rvalue_type())) is not I32:
+                index = loop.indices[axis] = trace.Variable(targets[axis].name)
+                self.assign(targets[axis], self.located(trace.Apply("cast", [index], type)))
 
     def _bound(self, bound: Any) -> trace.Node:
         return self.node(bound.ptr) if isinstance(bound, Expr) else _literal(bound)
+
+
+def _serialises_struct_loops() -> bool:
+    """`serialize=True` gives such a loop one thread on the CPU, and has no effect on a GPU."""
+    return state.device().is_cpu
 
 
 def _literal(number: int) -> trace.Node:

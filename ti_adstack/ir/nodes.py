@@ -7,7 +7,7 @@ Beside the scalar operations of `semantics`, these kinds exist. `*index` has one
     accumulate  (*index, value)              adds, with no result; attr: True if no other thread can interfere
     atomic      (*index, value) -> old       attr: add, mul, min, max, and, or, xor or exchange
     cell        (*index, *values) -> i32     acts on a sparse container; attr: is_active, length, activate,
-                                             deactivate or append
+                                             deactivate, append, or no_activate, which holds for the whole program
     if          (condition) -> yields        two regions
     loop        (trips, *inits) -> carried   region (trip, *carried); attr: Loop
     parallel    (*extents) -> sums           region (*indices) yields summands; attr: Parallel; top level only
@@ -122,6 +122,10 @@ class Buffer:
         return self.container.structure if self.container else None
 
     @property
+    def shares_cells_with_grad(self) -> bool:
+        return self.container is not None and self.grad is not None and self.grad.structure is self.structure
+
+    @property
     def is_users(self) -> bool:
         return self.space in ("field", "array", "structure")
 
@@ -159,6 +163,11 @@ class Container:
     def gate(self) -> "Container":
         """The node that decides whether a cell of this one is active."""
         return self.parent.gate if self.kind == "dense" and self.parent else self
+
+    @property
+    def path(self) -> list["Container"]:
+        """This node and those above it, nearest first."""
+        return [self, *(self.parent.path if self.parent else ())]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,6 +82,17 @@ def within(b: Builder, index: Value, extent: Value) -> Value:
     return b("and", b("le", 0, index), b("lt", index, extent))
 
 
+def as_index(b: Builder, value: Value, depth: int = 6) -> Value:
+    """A cast to i32 that is moved down to the terms of a wider sum, so that the analyses see them. Both wrap alike."""
+    op, type = value.op, value.type
+    if op and depth and type is not I32 and not type.is_float and type.bits >= 32:
+        if op.kind in ("add", "sub", "mul", "neg"):
+            return b(op.kind, *(as_index(b, arg, depth - 1) for arg in op.args))
+        if op.kind == "cast" and not op.args[0].type.is_float:
+            return as_index(b, op.args[0], depth - 1)
+    return b.cast(value, I32)
+
+
 def in_bounds(b: Builder, buffer: Buffer, index: Sequence[Value]) -> Value:
     return b.all([within(b, i, extent) for i, extent in zip(index, buffer.shape, strict=True)])
 
@@ -92,14 +103,17 @@ def flat_index(b: Builder, index: Sequence[Value], extents: Sequence[Value]) -> 
     return functools.reduce(lambda flat, pair: b("add", b("mul", flat, pair[1]), pair[0]), pairs, start)
 
 
-def is_active(b: Builder, container: Container, index: Sequence[Value]) -> Value:
-    gate = container.gate
-    coarse = [
-        b("floordiv", i, fine // extent) for i, fine, extent in zip(index, container.shape, gate.shape, strict=False)
-    ]
+def is_active(b: Builder, container: Container, index: Sequence[Value], shape: Sequence[int] = ()) -> Value:
+    """`index` counts the cells of `container`, or finer ones of the given `shape`."""
+    gate, shape = container.gate, shape or container.shape
+    coarse = [b("floordiv", i, fine // extent) for i, fine, extent in zip(index, shape, gate.shape, strict=False)]
     action, asked = ("length", coarse[:-1]) if gate.kind == "dynamic" else ("is_active", coarse)
     [answer] = b.op("cell", asked, [I32], attr=Cell(action, gate, len(asked)), buffer=gate.structure)
     return b("lt", coarse[-1], answer) if gate.kind == "dynamic" else b("ne", answer, 0)
+
+
+def no_activate(b: Builder, container: Container) -> None:
+    b.op("cell", [], [I32], attr=Cell("no_activate", container, 0), buffer=container.structure)
 
 
 def loop_nest(

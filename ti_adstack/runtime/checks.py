@@ -28,7 +28,7 @@ def check_launch(launch: Launch) -> None:
             f"a data race {'makes' if is_sure else 'may make'} the gradient undefined: "
             f"parallel iterations write `{_name(write.buffer)}` here, and others {clash}."
         )
-        fix = "Write to a second field, or put ti.loop_config(serialize=True) before the loop."
+        fix = "Write to a second field, or put ti.loop_config(serialize=True) before a range or ndrange loop."
         if is_sure:
             raise OverwriteError(reason, write.where, fix)
         launch.instance.warn(reason, write.where, fix)

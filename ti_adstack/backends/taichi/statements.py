@@ -147,7 +147,8 @@ class StatementWriter:
             # Taichi would reverse the order of keyword arguments.
             members = ", ".join(f"'member{k}': {value}" for k, value in enumerate(values))
             values = [call("ti.Struct", f"{{{members}}}")]
-        code = call(f"ti.{action}", self.signature.node(op.attr.container), _listed(index), *values)
+        operands = [] if action == "no_activate" else [_listed(index), *values]
+        code = call(f"ti.{action}", self.signature.node(op.attr.container), *operands)
         if action in CELL_QUERIES or action == "append":
             self.define(answer, call("ti.i32", code) if action == "is_active" else code)
         else:
