@@ -194,3 +194,84 @@ def test_a_loop_over_blocks():
     with ti.ad.Tape(loss):
         score()
     close(grid.grad.to_numpy(), [0, 0, 0, 1, 5, 1, 0, 0, 0, 1, 1, 7])
+
+
+@pytest.mark.parametrize("tree", ["bitmasked", "pointer to bitmasked"])
+def test_a_deactivated_bitmasked_cell_is_still_read(tree):
+    cells = TREES[tree]()
+    grid = placed(cells)
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def fill(count: ti.i32):
+        for i in range(count):
+            grid[i, 0] = 3 * x[i]
+
+    @ti.kernel
+    def prune():
+        for i in range(2):
+            ti.deactivate(cells, [i, 0])
+
+    @ti.kernel
+    def score():
+        for i in x:
+            loss[None] += grid[i, 0] + grid[i, 7]
+
+    for count in (3, 6):  # What the first Tape read in cells that were never written must not reach the second.
+        with ti.ad.Tape(loss):
+            fill(count)
+            prune()
+            score()
+        close(loss[None], 3 * VALUES[:count].sum())
+        close(x.grad.to_numpy(), 3 * (np.arange(6) < count))
+        close(np.flatnonzero(grid.to_numpy()), 8 * np.arange(2, count))  # which visits active cells only
+
+
+def test_a_cell_that_is_deactivated_between_tapes_keeps_no_gradient():
+    cells = ti.root.bitmasked(ti.i, 6)
+    grid = placed(cells)
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def fill():
+        for i in x:
+            grid[i] = x[i]
+
+    @ti.kernel
+    def score():
+        for i in grid:
+            loss[None] += grid[i]
+
+    fill()
+    with ti.ad.Tape(loss):
+        score()
+    cells.deactivate_all()
+    with ti.ad.Tape(loss):
+        fill()
+        score()
+    close(x.grad.to_numpy(), np.ones(6))
+
+
+def test_no_activate_holds_in_a_forward_pass_that_records():
+    cells = ti.root.bitmasked(ti.i, 6)
+    grid = placed(cells)
+    x, loss = filled(VALUES), scalar()
+    grid[1] = 0
+
+    @ti.kernel
+    def relax():
+        ti.no_activate(cells)
+        for i in x:
+            for _ in range(2):
+                grid[i] = ti.sin(grid[i] + x[i])
+
+    @ti.kernel
+    def score():
+        for i in grid:
+            loss[None] += grid[i]
+
+    with ti.ad.Tape(loss):
+        relax()
+        score()
+    close(loss[None], np.sin(np.sin(1) + 1))
+    close(x.grad.to_numpy(), np.eye(6)[1] * np.cos(np.sin(1) + 1) * (np.cos(1) + 1))

@@ -226,3 +226,69 @@ def test_a_write_to_a_field_that_no_kernel_uses_activates_its_neighbours(install
         unused[3] = 1
         over_cells()
     assert_allclose(x.grad.to_numpy(), 2 * X * [2, 0, 0, 1, 0])
+
+
+def test_a_write_to_a_field_whose_gradient_has_no_offset(installed):
+    x = ti.field(ti.f64)
+    ti.root.dense(ti.i, 5).place(x, offset=-2)
+    ti.root.lazy_grad()
+    loss = field(0.0)
+
+    @ti.kernel
+    def double_and_sum():
+        for i in x:
+            x[i] *= 2
+            loss[None] += x[i]
+
+    with ti.ad.Tape(loss):
+        double_and_sum()
+        x[-1] = x[2] = 0.5
+        double_and_sum()
+    assert_array_equal(x.grad.to_numpy(), [6, 2, 6, 6, 2])
+
+
+def test_a_read_only_view_whose_base_changes(installed):
+    x, loss, base = field(X), field(0.0), np.ones(5)
+    view = np.broadcast_to(base, 5)
+    with ti.ad.Tape(loss):
+        for _ in range(2):
+            couple_array(x, view, loss)
+            base += 1
+    assert_allclose(x.grad.to_numpy(), 2 * X * 3)
+    assert_array_equal(base, np.full(5, 3))
+
+
+@ti.kernel
+def copy_out(x: ti.template(), w: ti.types.ndarray()):
+    for i in x:
+        w[i] = x[i]
+
+
+def test_a_write_to_a_tensor_that_was_first_met_detached(installed):
+    torch = pytest.importorskip("torch")
+    x, ones, loss = field(X), field(np.ones(5), needs_grad=False), field(0.0)
+    w = torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    with ti.ad.Tape(loss):
+        couple_array(ones, w.detach(), loss)
+        copy_out(x, w)
+        with torch.no_grad():
+            w[:2] = 0
+        couple_array(ones, w, loss)
+    assert_array_equal(x.grad.to_numpy(), [0, 0, 1, 1, 1])
+
+
+def test_a_write_that_changes_nothing_in_a_tensor_warns(installed):
+    torch = pytest.importorskip("torch")
+    x, loss, w = field(np.zeros(5)), field(0.0), torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    with pytest.warns(ti_adstack.AdstackWarning, match="values that it held already"), ti.ad.Tape(loss):
+        copy_out(x, w)
+        with torch.no_grad():
+            w[:2] = 0
+        couple_array(x, w, loss)
+
+
+def test_a_last_write_to_the_loss_warns(installed):
+    x, loss = field(X), field(0.0)
+    with pytest.warns(ti_adstack.AdstackWarning, match="`loss` off from every launch"), ti.ad.Tape(loss):
+        couple(x, x, loss)
+        loss[None] += 0.5

@@ -183,3 +183,67 @@ def test_a_grad_for_differentiates_the_draws_of_its_own_block(installed):
         for _ in range(3):
             block()
     assert_allclose(x.grad.to_numpy(), total.to_numpy())
+
+
+@pytest.mark.parametrize("budget", [None, 1200])
+def test_a_block_that_destroys_its_own_fields(start, budget):
+    start({"default_fp": ti.f64}, memory_budget=budget)
+    x, w, loss, steps = field(X), field(np.ones(5), needs_grad=False), field(0.0), 24
+
+    @ti.kernel
+    def scale(source: ti.template(), target: ti.template()):
+        for i in source:
+            target[i] = 1.1 * source[i]
+
+    @ti.kernel
+    def step():
+        for i in x:
+            x[i] = ti.sin(x[i] * w[i])
+
+    @ti.ad.no_grad
+    def grow_weights():
+        builder, temporary = ti.FieldsBuilder(), ti.field(ti.f64)
+        builder.dense(ti.i, 5).place(temporary)
+        tree = builder.finalize()
+        scale(w, temporary)
+        scale(temporary, w)
+        tree.destroy()
+
+    def model(x):
+        for t in range(steps):
+            x = np.sin(x * 1.21 ** (t // 8))
+        return (x**2).sum() * 1.21**3
+
+    with ti.ad.Tape(loss):
+        for t in range(steps):
+            step()
+            if t % 8 == 7:
+                grow_weights()
+        couple(x, w, loss)
+    assert_allclose(x.grad.to_numpy(), complex_step(model, X), rtol=1e-9)
+    assert_allclose(w.to_numpy(), 1.21**3)
+    assert bool(last_tape()["replays"]) == bool(budget)
+
+
+def test_quantised_fields_that_share_an_exponent(installed):
+    a, b = (ti.field(ti.types.quant.float(6, 9)) for _ in range(2))
+    word = ti.BitpackedFields(32)
+    word.place(a, b, shared_exponent=True)
+    ti.root.dense(ti.i, 1).place(word)
+    x, loss = field(X), field(0.0)
+
+    @ti.kernel
+    def write(target: ti.template(), value: ti.f32):
+        target[0] = value
+
+    @ti.kernel
+    def weigh():
+        for i in x:
+            loss[None] += a[0] * x[i]
+
+    write(a, 0.375)
+    with ti.ad.Tape(loss):
+        weigh()
+        write(b, 512)  # which rounds `a` to zero
+    assert_array_equal(x.grad.to_numpy(), np.full(5, 0.375))
+    assert (a[0], b[0]) == (0, 512)

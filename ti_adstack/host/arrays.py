@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import OptionError
-from ti_adstack.host import state
+from ti_adstack.errors import AdstackError, OptionError
+from ti_adstack.host import kernels, state
 from ti_adstack.ir.types import Type
 
 
@@ -29,6 +29,12 @@ class Array(NamedTuple):
     def has_moved(self) -> bool:
         """As a tensor does when its `data` is assigned."""
         return hasattr(self.owner, "data_ptr") and self.owner.data_ptr() != self.start
+
+    @property
+    def version(self) -> int | None:
+        """How often torch has written to a tensor. Views are left out, since they count their neighbours' writes."""
+        is_counted = getattr(self.owner, "_base", self) is None and not self.owner.is_inference()
+        return self.owner._version if is_counted else None
 
     def span(self, type: Type) -> tuple[int, int]:
         return self.start, self.start + math.prod(self.shape) * type.size
@@ -63,6 +69,17 @@ def view(array: Array, type: Type) -> np.ndarray | None:
     if not array.is_direct:
         return None
     return memory_at(array.start, math.prod(array.shape), type).reshape(array.shape)
+
+
+def writable(values: np.ndarray) -> np.ndarray:
+    """A read-only view changes when its base does, and is then put back through an alias."""
+    alias = values.view()
+    try:
+        alias.flags.writeable = True
+    except ValueError:
+        reason = "a read-only array has changed since a launch on this Tape used it, and cannot be put back."
+        raise AdstackError(reason, kernels.calling_line(), "Pass a copy of it to the kernel.") from None
+    return alias
 
 
 def memory_at(address: int, count: int, type: Type) -> np.ndarray:

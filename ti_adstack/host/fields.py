@@ -63,6 +63,7 @@ class Catalogue:
         self._buffers: dict[int, Buffer] = {}
         self._containers: dict[int, Container] = {}
         self._trees: dict[int, Tree] = {}
+        self.masked_gradients: list[Buffer] = []  # those that share bitmasked cells with their fields
 
     def buffer(self, snode: Any, grad: Any = None) -> Buffer:
         """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
@@ -71,6 +72,9 @@ class Catalogue:
         buffer = self._buffers[snode.id]
         if buffer.grad is None and grad is not None:
             buffer.grad = self.buffer(grad)
+            path = buffer.container.path if buffer.container and buffer.shares_cells_with_grad else []
+            if any(node.kind == "bitmasked" for node in path):
+                self.masked_gradients.append(buffer.grad)
         return buffer
 
     def known(self, snode: Any) -> Buffer | None:
@@ -159,6 +163,13 @@ def fields_below(snode: Any) -> list[Buffer]:
 
 def fields_in(structure: Buffer) -> list[Buffer]:
     return fields_below(structure.handle.ptr)
+
+
+def sharing_exponent(buffer: Buffer) -> list[Buffer]:
+    """The quantised fields in one word with `buffer`, and itself, if a write to one rounds the others."""
+    word = buffer.handle.snode.parent
+    is_shared = word.type.name == "bit_struct" and "shared_" in word.data_type().to_string()
+    return fields_below(word) if is_shared else []
 
 
 def name_field(field: Any, name: str) -> None:

@@ -102,6 +102,14 @@ class _SavedLengths:
             values.write(within=level)
 
 
+def clear_inactive_gradients() -> None:
+    """Taichi clears only those in active cells. One that is left would count again when its cell is next written."""
+    for gradient in fields.catalogue().masked_gradients:
+        if not gradient.handle.tree.destroyed:
+            level = level_of(gradient.handle.snode)
+            _clear_inactive(*search(level, level.whole)[0])
+
+
 # Values
 
 
@@ -135,6 +143,15 @@ def _store(element: Static, value: Static):
     element = cast_like(value, element)
 
 
+@ti.func
+def _has_all_bits(leaf: Static, cell: Static):
+    is_active = 1
+    for mask in ti.static(leaf.masks):
+        if not ti.is_active(mask.snode, on_axes(_cell_above(leaf, mask, cell), mask.axes)):
+            is_active = 0
+    return is_active
+
+
 @launcher
 def _gather(
     leaf: Static,
@@ -155,10 +172,7 @@ def _gather(
             if slot < capacity:
                 note(cell, cells, slot)
                 _store(values[slot], _element(leaf, cell))
-                cells[slot, leaf.rank] = 1
-                for mask in ti.static(leaf.masks):
-                    if not ti.is_active(mask.snode, on_axes(_cell_above(leaf, mask, cell), mask.axes)):
-                        cells[slot, leaf.rank] = 0
+                cells[slot, leaf.rank] = _has_all_bits(leaf, cell)
     return total
 
 
@@ -168,6 +182,15 @@ def _clear(leaf: Static, owners: Array, start: Axes, end: Axes, span: Axes, coun
     for k in range(count):
         cell, is_inside = candidate(leaf, owners, start, end, span, k)
         if is_inside:
+            _store(_element(leaf, cell), 0)
+
+
+@launcher
+def _clear_inactive(leaf: Static, owners: Array, start: Axes, end: Axes, span: Axes, count: Int):
+    _keep_bits_as_they_are(leaf)
+    for k in range(count):
+        cell, is_inside = candidate(leaf, owners, start, end, span, k)
+        if is_inside and not _has_all_bits(leaf, cell):
             _store(_element(leaf, cell), 0)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from ti_adstack.errors import AdstackError
-from ti_adstack.host import fields, frontend, hooks, kernels, state
+from ti_adstack.host import fields, frontend, hooks, kernels, sparse_copies, state
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.host.patches import Patches
 from ti_adstack.options import Options
@@ -201,6 +201,7 @@ class Dispatcher:
     # Tapes
 
     def open_tape(self) -> None:
+        sparse_copies.clear_inactive_gradients()
         if state.runtime().target_tape is not None:
             reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."
             self.registry.warn(reason, kernels.calling_line(), "Close the outer Tape first.")

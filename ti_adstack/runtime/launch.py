@@ -11,6 +11,7 @@ from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays, kernels, state
 from ti_adstack.ir.nodes import Buffer, Op
 from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.instance import Instance
@@ -39,6 +40,7 @@ class Launch:
         """`taped` promises that the adjoint will find memory as the case's resolution asks."""
         self.instance, self.args = instance, args
         self.bindings, self.arrays = instance.bind(args)
+        self.bindings[FOLLOWS_STALE_READS] = 0
         model = instance.model(self.arrays, repeatable)
         self.case = model.case(self.bindings)
         recorded = self.case.resolution.recorded if taped and not model.is_native else _NOTHING_RECORDED

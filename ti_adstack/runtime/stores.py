@@ -27,6 +27,7 @@ class Store:
         self._is_cpu = is_cpu
         self._view: np.ndarray | bool | None = False  # False until it is looked for
         self.has_other_views = False
+        self.members: list[Buffer] = []  # fields that share an exponent are one store
         self._sparse_bytes = 0
         self._tensor: Any = arrays.hold_tensor(array) if array else None
 
@@ -52,9 +53,13 @@ class Store:
     def cost(self, box: Box) -> int:
         """The bytes that `save` takes. For a sparse tree, the most that it has taken so far."""
         is_sparse = self.is_structure or self.buffer.container
-        return self._sparse_bytes if is_sparse else boxes.volume(box) * self.buffer.type.size
+        return self._sparse_bytes if is_sparse else boxes.volume(box) * self.buffer.type.size * (len(self.members) or 1)
 
     def save(self, box: Box) -> Saved:
+        if self.is_destroyed:
+            return _Together([])
+        if self.members:
+            return _Together([copies.save_field(member, box) for member in self.members])
         if self.view is not None or (self.array and self.array.is_external):
             return Values(self, box, self.read(box))
         if self.array:
@@ -69,7 +74,7 @@ class Store:
 
     def write(self, box: Box, values: np.ndarray) -> None:
         if self.view is not None:
-            self.view[slices(box)] = values
+            (self.view if self.view.flags.writeable else arrays.writable(self.view))[slices(box)] = values
         else:
             self._tensor[slices(box)] = self._tensor.new_tensor(values)
 
@@ -98,6 +103,19 @@ class Values(NamedTuple):
         self.store.write(self.box, self.values)
 
 
+class _Together(NamedTuple):
+    parts: list[Saved]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def restore(self) -> None:
+        """Twice, since the first round rounds each part to the exponent that the others still have."""
+        for part in self.parts * 2:
+            part.restore()
+
+
 class Stores:
     """By the buffer of a field, or by the key of an array."""
 
@@ -124,6 +142,11 @@ class Stores:
                 # Python activates cells through any field in them, even one that no kernel uses.
                 with contextlib.suppress(AdstackError):
                     self.below(store)
+            elif not array and not buffer.grad:
+                store.members = fields.sharing_exponent(buffer)
+                known.update(dict.fromkeys(store.members, store))
+        if array and buffer.grad and not known[key].buffer.grad:
+            known[key].buffer, known[key].array = buffer, array  # it was first met as a constant, such as `detach()`
         if array and buffer.grad and key not in self._with_gradient and array.owner.grad is not None:
             self._with_gradient.add(key)
             self.of(buffer.grad, arrays.describe(array.owner.grad, self.is_cpu)).is_gradient = True
@@ -140,5 +163,6 @@ def slices(box: Box) -> tuple:
 
 def restore_all(pieces: list[tuple[Store, Saved]]) -> None:
     """In order, but cells come back before the values in them."""
-    for _, saved in sorted(pieces, key=lambda piece: not piece[0].is_structure):
-        saved.restore()
+    for store, saved in sorted(pieces, key=lambda piece: not piece[0].is_structure):
+        if not store.is_destroyed:
+            saved.restore()

@@ -9,7 +9,12 @@ from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import TRUE, Buffer, Op, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Param, Value, const, i32
+from ti_adstack.ir.types import I32
+
+# A bitmasked cell that is deactivated still reads as its old value. Taichi clears no gradient in such a cell, so one is
+# left there only under a Tape, which clears it afterwards.
+FOLLOWS_STALE_READS = Param(I32, "follows_stale_reads")
 
 
 def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | None]) -> list[tuple[Value, Value]]:
@@ -17,17 +22,26 @@ def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | 
         _clear_cell(b, op, args)
         return []
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
+    # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
+    shared = grad.container if op.buffer.shares_cells_with_grad else None
+    for node in shared.path if shared else ():
+        if node.kind == "bitmasked":
+            recipes.no_activate(b, node)
     if op.kind == "load":
         [seed] = seeds
         assert seed
-        # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
-        shares_cells = grad.container and grad.structure is op.buffer.structure
-        b.when(
-            recipes.is_active(b, grad.container, index) if shares_cells else TRUE,
-            lambda: b.accumulate(grad, index, seed),
-        )
+        b.when(_has_cell(b, shared, index) if shared else TRUE, lambda: b.accumulate(grad, index, seed))
         return []
     return [(op.args[-1], _consume(b, grad, index) if op.kind == "store" else b.load(grad, index))]
+
+
+def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value:
+    is_active = recipes.is_active(b, container, index)
+    if container.gate.kind != "bitmasked":
+        return is_active
+    owner = next((node for node in container.path if node.kind in ("pointer", "dynamic")), None)
+    has_memory = recipes.is_active(b, owner, index, container.shape) if owner else TRUE
+    return b("or", is_active, b("and", has_memory, b("ne", FOLLOWS_STALE_READS, 0)))
 
 
 def _consume(b: Builder, grad: Buffer, index: Sequence[Value]) -> Value:

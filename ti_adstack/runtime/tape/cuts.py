@@ -22,7 +22,7 @@ from ti_adstack.runtime.tape.regions import Covers
 class _Cut(NamedTuple):
     store: Store
     box: Box
-    element: tuple[int, ...]  # the index as Taichi's accessors take it
+    element: tuple[int, ...]  # the gradient's index, as Taichi's accessors take it
     where: Location | None
 
 
@@ -34,6 +34,10 @@ class Cuts:
     def adjoint(self, position: int, store: Store, box: Box, index: tuple[int, ...]) -> Callable[[], None] | None:
         if _gradient(store) is None:
             return None
+        if not store.array and store.buffer.grad:
+            # `lazy_grad` places a gradient without its field's offset.
+            offsets = store.buffer.grad.handle.offsets
+            index = (*(start + offset for (start, _), offset in zip(box, offsets, strict=True)), *index[len(box) :])
         return functools.partial(self._take, position, _Cut(store, box, index, kernels.calling_line()))
 
     def _take(self, position: int, cut: _Cut) -> None:
@@ -44,6 +48,7 @@ class Cuts:
 
     def give_back(self, entries: Sequence[Entry], warn: Warner) -> None:
         """After the backward pass."""
+        self._warn_of_cut_seeds(entries, warn)
         taken = {k: found for k, found in self._taken.items() if _is_zero(found[0])}
         concerned, settled = {cut.store for cut, _ in taken.values()}, Covers()
         for position, entry in enumerate(entries[: max(taken, default=-1) + 1]):
@@ -60,6 +65,14 @@ class Cuts:
                         "but gave it no gradient, so its `.grad` is that of the value written here."
                     )
                     warn(reason, cut.where, "Write inputs before the Tape's first launch.")
+
+    def _warn_of_cut_seeds(self, entries: Sequence[Entry], warn: Warner) -> None:
+        """A gradient that no later launch gave is the loss's own."""
+        last_cuts = {cut.store: (position, cut) for position, (cut, _) in sorted(self._taken.items())}
+        for store, (position, cut) in last_cuts.items():
+            if not any(entry.launch and entry.uses([store]) for entry in entries[position:]):
+                reason = f"this write from Python cuts the gradient of `{store.buffer.name}` off from every launch."
+                warn(reason, cut.where, "Make it in a kernel, or after the Tape.")
 
     def _sure_reads(self, launch: Launch) -> list[tuple[Store, Box, Any]]:
         case = launch.case

@@ -1,6 +1,6 @@
 """What a Tape remembers of each launch, and of each write from Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from ti_adstack.passes.analysis.boxes import Box
@@ -41,6 +41,9 @@ class Entry:
         if launch is None or not launch.case.model.can_replay:
             return False
         return not (launch.arrays and any(store.is_gradient for store, _, _ in self.touches.reads))
+
+    def uses(self, stores: Container[Store]) -> bool:
+        return any(store in stores for store, _, _ in (*self.touches.reads, *self.touches.writes))
 
     def set_aside_lasting(self, rolled_back: Covers) -> None:
         """What is never rolled back is read only after its last write, as a time axis is, or not at all.

@@ -16,7 +16,7 @@ from ti_adstack.errors import Location
 from ti_adstack.host import kernels
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.stores import Stores
-from ti_adstack.runtime.tape.entries import Entry
+from ti_adstack.runtime.tape.entries import Entry, Touches
 from ti_adstack.runtime.tape.regions import Region, Snapshot
 
 
@@ -72,6 +72,15 @@ class History:
         if self.segments or entry.undo or (entry.launch and entry.launch.records.nbytes):
             self._account(entry)
         return returned
+
+    def replace_by_outputs(self, first: int) -> None:
+        """The entries from `first` on can no longer be replayed. What they have left is kept instead."""
+        written = Region()
+        for entry in self.entries[first:]:
+            written.add(part for part in entry.touches.writes if not part[0].is_destroyed)
+            entry.outputs = entry.outputs or []
+        writes = [(store, box, None) for store, known in written.items() for box in known]
+        self.record(Entry(Touches(writes=writes), self.entries[-1].call), lambda: None)
 
     def _extend_snapshot(self, entry: Entry) -> None:
         if self._stride and len(self.segments[-1].entries) >= self._stride:

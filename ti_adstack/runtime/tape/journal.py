@@ -5,14 +5,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ti_adstack.errors import AdstackError, BudgetError
-from ti_adstack.host import kernels
+from ti_adstack.host import kernels, sparse_copies
 from ti_adstack.options import Options, format_size
+from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import bare
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch, Seeds
 from ti_adstack.runtime.notices import Warner
-from ti_adstack.runtime.stores import Stores
+from ti_adstack.runtime.stores import Store, Stores
 from ti_adstack.runtime.tape.descent import Descent
 from ti_adstack.runtime.tape.entries import Entry, Touches, touches_of
 from ti_adstack.runtime.tape.history import History, Statistics
@@ -28,7 +29,8 @@ class Journal:
         self.python = PythonWrites(self.history)
         self.failure: AdstackError | None = None  # why there can be no backward pass
         self.descent: Descent | None = None
-        self.has_lost_fields = False
+        self.has_lost_fields = False  # that the backward pass needs
+        self._lost: set[Store] = set()
         self.closed_at: object = None  # its mark among the events, if the backward pass was put off
 
     # The way up
@@ -48,7 +50,7 @@ class Journal:
             return self._launch_unknown(instance, args, call, in_block)
         has_external = launch.arrays and any(array.is_external for array in launch.arrays.values())
         if has_external:
-            touches = self.python.before_launch(touches, call, in_block)
+            touches = self.python.before_launch(touches, call, in_block, instance.warn)
             if history.segments and not repeatable:  # what Python wrote to the arrays has started the checkpoints
                 self.statistics.launches -= 1
                 return self.launch(instance, args, in_block, seeds)
@@ -89,7 +91,22 @@ class Journal:
         return self.stores.get(key) in self.python.touched()
 
     def look_for_lost_fields(self) -> None:
-        self.has_lost_fields |= any(store.is_destroyed for store in self.python.touched())
+        """A tree is about to be destroyed, or has been. A block may do that to its own temporaries, as solvers do."""
+        history, calls = self.history, self.tape.calls
+        lost = {store for store in self.python.touched() if store.is_destroyed} - self._lost
+        self._lost |= lost
+        using = [k for k, entry in enumerate(history.entries) if entry.uses(lost)] if lost else []
+        for entry in (history.entries[k] for k in using):
+            is_outside_blocks = entry.launch and calls[entry.call][0] is entry.launch.instance.kernel
+            self.has_lost_fields |= bool(entry.owns_call or entry.adjoint or is_outside_blocks)
+        self.has_lost_fields |= any(store.buffer.container for store in lost)
+        first = next((k for k in using if history.segments and k >= history.pinned), None)
+        if first is not None and not self.has_lost_fields:
+            # Only the state after a block matters to the adjoints, so one copy can stand for its launches.
+            if self.closed_at or history.entries[first].call != len(calls) - 1:
+                self.has_lost_fields = True
+            else:
+                history.replace_by_outputs(first)
 
     def check_since_closed(self, events: bare.Events, warn: Warner) -> None:
         """Nothing was saved between the end of the `with` block and `tape.grad()`."""
@@ -113,6 +130,7 @@ class Journal:
             if entry.owns_call and entry.launch:
                 budget = entry.launch.instance.options.budget
                 backward = Backward(entry.launch, min(budget, history.budget // 4) if is_shared else budget)
+                entry.launch.bindings[FOLLOWS_STALE_READS] = 1
                 adjoints.append(backward)
                 entry.adjoint = functools.partial(_run_adjoint, backward, note)
         largest = max(adjoints, key=lambda backward: backward.stack_bytes, default=None)
@@ -136,6 +154,8 @@ class Journal:
             if gradients:
                 gradients.restore()
             raise
+        finally:
+            sparse_copies.clear_inactive_gradients()
         self.python.cuts.give_back(entries, warn)
 
     def note_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:

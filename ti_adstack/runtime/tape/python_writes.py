@@ -9,6 +9,7 @@ from ti_adstack.errors import AdstackError
 from ti_adstack.host import arrays, kernels
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
+from ti_adstack.runtime.notices import Warner
 from ti_adstack.runtime.stores import Store, Values, restore_all, slices
 from ti_adstack.runtime.tape.cuts import Cuts
 from ti_adstack.runtime.tape.entries import Entry, Touches
@@ -57,11 +58,17 @@ class PythonWrites:
 
     # Numpy arrays and tensors, which do not
 
-    def before_launch(self, touches: Touches, call: int, in_block: bool) -> Touches:
+    def before_launch(self, touches: Touches, call: int, in_block: bool, warn: Warner) -> Touches:
         shadows, parts = self.shadows, [*touches.reads, *touches.writes]
         external = [part for part in parts if part[0].array and part[0].array.is_external]
         for store, _, _ in external:
             shadows.meet(store)
+            if self._is_cut(store, in_block) and shadows.was_rewritten(store):
+                reason = (
+                    f"Python has written to the tensor `{store.buffer.name}` the values that it held already. "
+                    "Which elements it wrote cannot be seen, so their gradient is not cut."
+                )
+                warn(reason, kernels.calling_line(), "Make the write in a kernel.")
         self.notice(shadows.widened(external), call, in_block)
         shadows.watch(touches.needs_on_entry)
         shadows.watch(part for part in external if self.history.segments or part[0].buffer.grad)
@@ -94,17 +101,19 @@ class PythonWrites:
         if not changes:
             return
         writes = self.shadows.widened((old.store, old.box, None) for old, _ in changes)
-        masks = [(old, differs & self._touched_in(old)) for old, differs in changes if self._is_cut(old, in_block)]
+        masks = [
+            (old, differs & self._touched_in(old)) for old, differs in changes if self._is_cut(old.store, in_block)
+        ]
         entry, new = Entry(Touches(writes=writes), call), [(old.store, old.store.save(old.box)) for old, _ in changes]
         entry.adjoint = functools.partial(_clear_gradients, masks, self.stores.is_cpu)
         restore_all([(old.store, old) for old, _ in changes])
         self.history.record(entry, restore_all, new)
         self.shadows.update(writes)
 
-    def _is_cut(self, old: Values, in_block: bool) -> bool:
+    def _is_cut(self, store: Store, in_block: bool) -> bool:
         """A tensor that was not compared when the last block ended may have been written in it."""
-        is_outside = not self._has_blocks or any(store is old.store for store, _ in self._recent)
-        return old.store.buffer.grad is not None and is_outside and not in_block
+        is_outside = not self._has_blocks or any(recent is store for recent, _ in self._recent)
+        return store.buffer.grad is not None and is_outside and not in_block
 
     def _touched_in(self, part: Values) -> np.ndarray:
         mask = np.ones(part.values.shape, bool)

@@ -16,6 +16,7 @@ class Shadows:
         self.neighbours: dict[Store, list[Store]] = {}  # other views of the same memory
         self._spans: list[tuple[int, int, int, Store]] = []
         self._longest = 0
+        self._versions: dict[Store, int | None] = {}
 
     def meet(self, store: Store) -> None:
         assert store.array
@@ -37,12 +38,19 @@ class Shadows:
     def watch(self, parts: Iterable[Part]) -> None:
         for store, _, _ in parts:
             if store in self.neighbours and store not in self.copies:
-                self.copies[store] = store.read(store.whole)
+                self.copies[store], self._versions[store] = store.read(store.whole), _version(store)
 
     def update(self, parts: Iterable[Part]) -> None:
         for store, box, _ in parts:
             if store in self.copies:
-                self.copies[store][slices(box)] = store.read(box)
+                self.copies[store][slices(box)], self._versions[store] = store.read(box), _version(store)
+
+    def was_rewritten(self, store: Store) -> bool:
+        """Whether torch has written to it since the last look, and yet no bit differs."""
+        if store not in self.copies or self._versions[store] == _version(store):
+            return False
+        self._versions[store] = _version(store)
+        return not any(self.changes([(store, store.whole, None)]))
 
     def changes(self, parts: Iterable[Part]) -> Iterator[tuple[Values, np.ndarray]]:
         """The old values of each box that differs, and which of its elements do."""
@@ -57,6 +65,10 @@ class Shadows:
                         (start + low, start + high) for (start, _), (low, high) in zip(box, inner, strict=True)
                     )
                     yield Values(store, outer, old[slices(inner)].copy()), differs[slices(inner)]
+
+
+def _version(store: Store) -> int | None:
+    return store.array.version if store.array else None
 
 
 def _bounds(mask: np.ndarray) -> Box:
