@@ -49,8 +49,8 @@ class LlvmExecutable:
         self._launch: Callable[[Bindings], None] | None = None
 
     def threads_of(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
-        task = self._tasks[stack]
-        if task.kind != "parallel":
+        task = self._tasks.get(stack)  # None if flattening the addresses showed that nothing reads the stack
+        if task is None or task.kind != "parallel":
             return 1
         return numbers[task.attr.workers] * (self._lanes[task].width if task in self._lanes else 1)
 
