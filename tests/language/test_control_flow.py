@@ -327,3 +327,19 @@ def flow_comprehensions(a, b, c):
 @pytest.mark.parametrize(**cases(globals(), "flow_"))
 def test_against_finite_differences(bench, case):
     bench.check_function(case)
+
+
+def test_an_ndrange_whose_body_moves_its_start(bench):
+    """Taichi evaluates the start again on each trip."""
+
+    def kernel(x, work, out):
+        for i in range(2):
+            start = i
+            for j in ti.ndrange((start, start + 3)):
+                out[i] += x[j] ** 2
+                start += 1
+
+    def twin(x, work, out):
+        out[:2] = (x[0:5:2] ** 2).sum(), (x[1:6:2] ** 2).sum()
+
+    bench.check_kernel(kernel, twin)

@@ -18,13 +18,14 @@ DEPTHS = (POINTS - EYE) @ AHEAD / 3.7
 IS_NEAREST = DEPTHS.min(axis=1, keepdims=True) == DEPTHS
 TESTS = {
     "equal": lambda depth, nearest: depth == nearest,
+    "equal where drawn": lambda depth, nearest: depth == ti.select(nearest < 1e8, nearest, 0),
     "not further": lambda depth, nearest: depth <= nearest,
     "within less than the rounding": lambda depth, nearest: depth <= nearest + 1e-12,
 }
 
 
 class ZBuffer:
-    def __init__(self, wins, nearest_has_gradient=False):
+    def __init__(self, wins, nearest_has_gradient=False, canvases=()):
         points = filled(POINTS, ti.f32, element_rank=1)
         self.colours = colours = filled(np.ones((PIXELS, LAYERS)), ti.f32)
         nearest = filled(np.full(PIXELS, 1e9), ti.f32, needs_grad=nearest_has_gradient)
@@ -44,6 +45,8 @@ class ZBuffer:
             for i, k in points:
                 if wins(depth_of(i, k), nearest[i]):
                     loss[None] += colours[i, k]
+                    for canvas in ti.static(canvases):
+                        canvas[i] = 1
 
         self.find_nearest, self.paint = find_nearest, paint
 
@@ -64,6 +67,26 @@ def test_the_nearest_point_paints_each_pixel(test, nearest_has_gradient):
         scene.paint()
     scene.check()
     assert nearest_has_gradient or recorded_bytes() == PIXELS * LAYERS
+
+
+def test_painting_into_a_sparse_field():
+    ti_adstack.install()
+    canvas = ti.field(ti.f32)
+    ti.root.pointer(ti.i, PIXELS).place(canvas)
+    scene = ZBuffer(TESTS["equal"], canvases=[canvas])
+    with ti.ad.Tape(scene.loss):
+        scene.find_nearest()
+        scene.paint()
+    scene.check()
+
+
+def test_painting_before_any_minimum_has_been_compiled():
+    scene = ZBuffer(TESTS["not further"])
+    scene.paint()
+    with ti.ad.Tape(scene.loss):
+        scene.find_nearest()
+        scene.paint()
+    scene.check()
 
 
 def test_a_bare_call_takes_the_ties_of_the_last_launch():

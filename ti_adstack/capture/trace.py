@@ -4,7 +4,7 @@ Expressions are lazy, as they are in Taichi: each is evaluated where a statement
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -212,8 +212,13 @@ class Trace:
 
     @functools.cached_property
     def extrema(self) -> frozenset[Buffer]:
-        """As first asked for, so that the forward and backward passes agree whatever is compiled in between."""
+        """Kept, so that the forward and backward passes agree."""
         return frozenset(buffer for buffer in (*self.fields, *self.arrays) if buffer.holds_extrema)
+
+    def learn_extrema(self) -> bool:
+        """Whether a kernel that was compiled since has changed them, so that this one must be analysed again."""
+        before = vars(self).pop("extrema", None)
+        return self.compares_floats and before is not None and before != self.extrema
 
     @property
     def may_differ_on_replay(self) -> bool:
@@ -224,19 +229,29 @@ class Trace:
         )
 
 
-def is_pure(statements: Sequence[Node]) -> bool:
-    """Whether statements leave memory alone and read nothing that has a gradient."""
-    pending: list[Any] = list(statements)
+def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    """These nodes and all that are in them, once each."""
+    pending: list[Any] = list(nodes)
     seen: set[int] = set()
     while pending:
         item = pending.pop()
-        if isinstance(item, Global) and any(buffer.grad for buffer in item.buffers):
-            return False
-        if isinstance(item, (Assign, Atomic)) and isinstance(getattr(item.target, "root", None), Global):
-            return False
-        if isinstance(item, list):
+        if isinstance(item, (list, tuple)):
             pending += item
         elif isinstance(item, (Node, Body)) and id(item) not in seen:
             seen.add(id(item))
             pending += vars(item).values()
-    return True
+            if isinstance(item, Node):
+                yield item
+
+
+def written_by(node: Node) -> Sequence[Buffer]:
+    root = getattr(node.target, "root", None) if isinstance(node, (Assign, Atomic)) else None
+    return root.buffers if isinstance(root, Global) else ()
+
+
+def is_pure(statements: Sequence[Node]) -> bool:
+    """Whether statements leave memory alone and read nothing that has a gradient."""
+    return not any(
+        written_by(node) or (isinstance(node, Global) and any(buffer.grad for buffer in node.buffers))
+        for node in walk(statements)
+    )

@@ -20,7 +20,7 @@ from taichi.lang.expr import Expr
 from taichi.lang.struct import Struct, StructField
 
 from ti_adstack.capture import trace
-from ti_adstack.capture.memory_order import follow_memory
+from ti_adstack.capture.loop_indices import follow_memory, moves_its_bounds
 from ti_adstack.errors import Location
 from ti_adstack.host import fields, kernels, state
 from ti_adstack.host.patches import Patches
@@ -470,21 +470,27 @@ class Recorder:
             self._ndranges.pop()
 
     def _build_statements(self, build: Callable[..., Any], context: Any, statements: Any) -> Any:
-        if self._ndranges and statements is self._ndranges[-1].body:
-            self._unflatten(context, self._ndranges[-1])
-        return build(context, statements)
-
-    def _unflatten(self, context: Any, node: Any) -> None:
-        """Taichi runs an `ndrange` as one flat loop and divides to find the indices. Give it its axes back."""
+        if not self._ndranges or statements is not self._ndranges[-1].body:
+            return build(context, statements)
         loop, body = self._open[-1]
         assert isinstance(loop, trace.For)
+        indices, bounds, divisions = loop.indices, loop.bounds, list(body.statements)
+        self._unflatten(loop, context, self._ndranges[-1])
+        replaced = len(body.statements)
+        result = build(context, statements)
+        if moves_its_bounds(loop):
+            loop.indices, loop.bounds, body.statements[:replaced] = indices, bounds, divisions
+        return result
+
+    def _unflatten(self, loop: trace.For, context: Any, node: Any) -> None:
+        """Taichi runs an `ndrange` as one flat loop and divides to find the indices. Give it its axes back."""
         is_grouped = not hasattr(getattr(node.iter, "ptr", None), "bounds")
         space = (node.iter.args[0] if is_grouped else node.iter).ptr
         names = ast_transformer.ASTTransformer.get_for_loop_targets(node)
         exprs = [context.get_var_by_name(name).ptr for name in names]
         targets = [self.peek(expr) for expr in exprs]
         loop.bounds = [(self._bound(start), self._bound(end)) for start, end in space.bounds]
-        body.statements.clear()
+        loop.body.statements.clear()
         if is_grouped:
             loop.indices = [trace.Variable() for _ in loop.bounds]
             self.assign(targets[0], self.located(trace.Tensor((len(loop.bounds),), I32, loop.indices)))

@@ -35,6 +35,19 @@ def needs_taichis_rounding(source: Program, prepared: Program) -> bool:
     )
 
 
+def multiply_by_reciprocals(program: Program) -> Program:
+    """As Taichi's `advanced_optimization` does under `fast_math`, for a forward pass that has to go without it."""
+    return _Reciprocals().run(program)
+
+
+class _Reciprocals(Rewriter):
+    def visit_div(self, op: Op) -> Sequence[Value]:
+        dividend, divisor = self.map(op.args)
+        if not (isinstance(divisor, Const) and divisor.type.is_float and divisor.value):
+            return self.copy(op)
+        return [self.b("mul", dividend, self.b("div", 1, divisor))]
+
+
 class _Keeping(Rewriter):
     def __init__(self, ties: set[Op]) -> None:
         super().__init__()
@@ -48,20 +61,22 @@ class _Keeping(Rewriter):
 def _tests_for_a_tie(op: Op, extrema: Collection[Buffer]) -> bool:
     if op.kind not in semantics.COMPARISONS or not op.args[0].type.is_float:
         return False
-    sides = [_unshifted(side) for side in op.args]
-    is_equality = op.kind in ("eq", "ne") and any(map(_is_given, sides))
+    sides = flow.closure(op.args, _passed_on)
+    has_literal = any(isinstance(arg, Const) for arg in op.args)
+    is_equality = op.kind in ("eq", "ne") and not has_literal and any(map(_is_given, sides))
     # Against a minimum, `<=` asks the same.
     meets_extremum = any(side.op and side.op.kind == "load" and side.op.buffer in extrema for side in sides)
     return (is_equality or meets_extremum) and _depends_on_compiler(op.args)
 
 
-def _unshifted(value: Value) -> Value:
-    """Without casts, and without an added tolerance, which may be smaller than the rounding."""
-    while (op := value.op) and (
-        op.kind in ("cast", "detach") or (op.kind in ("add", "sub") and isinstance(op.args[1], Const))
-    ):
-        value = op.args[0]
-    return value
+def _passed_on(value: Value) -> Sequence[Value]:
+    """What `value` may be a copy of, but for an added tolerance, which may be smaller than the rounding."""
+    op = value.op
+    if op is None or value.is_param:
+        return ()
+    if op.kind in ("add", "sub") and any(arg.op is None for arg in op.args):
+        return [arg for arg in op.args if arg.op]
+    return flow.data_sources(value)[-2:] if op.kind in ("cast", "detach", "select", "if") else ()
 
 
 def _is_given(value: Value) -> bool:

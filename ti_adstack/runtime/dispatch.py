@@ -120,7 +120,11 @@ class Dispatcher:
         return instance
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
-        self.registry.traces.update(frontend.compile_recording(kernel, run_front_end))
+        registry, traces = self.registry, frontend.compile_recording(kernel, run_front_end)
+        registry.traces.update(traces)
+        if any(trace.extrema for trace in traces.values()):
+            stale = {i.trace for i in registry.instances.values() if i and i.trace and i.trace.learn_extrema()}
+            registry.instances = {key: i for key, i in registry.instances.items() if not (i and i.trace in stale)}
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
         registry, runtime = self._registry, kernel.runtime

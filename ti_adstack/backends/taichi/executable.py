@@ -9,15 +9,20 @@ from ti_adstack.backends.taichi.settings import settings_for
 from ti_adstack.backends.taichi.signature import Getter
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.backends.taichi.tasks import KernelWriter
+from ti_adstack.host import state
 from ti_adstack.host.generated import GeneratedKernel, KernelSource
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program
+from ti_adstack.passes.ties import multiply_by_reciprocals
 
 
 class TaichiExecutable:
     def __init__(self, program: Program, device: Device, deterministic: bool, rounds_like_taichi: bool = False) -> None:
+        self._settings, config = settings_for(program, rounds_like_taichi), state.config()
+        is_left_to_us = rounds_like_taichi and "advanced_optimization" in self._settings
+        if is_left_to_us and config.fast_math and config.advanced_optimization:
+            program = multiply_by_reciprocals(program)
         self._program, self._deterministic = program, deterministic
-        self._rounds_like_taichi = rounds_like_taichi
         self._stacks = StackLayout(program, device)
         self._kernel: GeneratedKernel | None = None
 
@@ -34,7 +39,7 @@ class TaichiExecutable:
 
     def compile(self) -> None:
         if self._kernel is None:
-            self._kernel = GeneratedKernel(self._written[0], settings_for(self._program, self._rounds_like_taichi))
+            self._kernel = GeneratedKernel(self._written[0], self._settings)
 
     def __call__(self, bindings: Bindings) -> None:
         if self._kernel is None:
