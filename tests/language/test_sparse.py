@@ -227,9 +227,12 @@ def test_a_deactivated_bitmasked_cell_is_still_read(tree):
         close(np.flatnonzero(grid.to_numpy()), 8 * np.arange(2, count))  # which visits active cells only
 
 
-def test_a_cell_that_is_deactivated_between_tapes_keeps_no_gradient():
-    cells = ti.root.bitmasked(ti.i, 6)
-    grid = placed(cells)
+@pytest.mark.parametrize("shares_cells", [True, False])
+def test_a_cell_that_is_deactivated_between_tapes_keeps_no_gradient(shares_cells):
+    grid, cells = ti.field(ti.f64), ti.root.bitmasked(ti.i, 6)
+    gradient_cells = cells if shares_cells else ti.root.bitmasked(ti.i, 6)
+    cells.place(grid)
+    gradient_cells.place(grid.grad)
     x, loss = filled(VALUES), scalar()
 
     @ti.kernel
@@ -246,6 +249,7 @@ def test_a_cell_that_is_deactivated_between_tapes_keeps_no_gradient():
     with ti.ad.Tape(loss):
         score()
     cells.deactivate_all()
+    gradient_cells.deactivate_all()
     with ti.ad.Tape(loss):
         fill()
         score()

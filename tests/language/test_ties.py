@@ -100,6 +100,23 @@ def test_a_bare_call_takes_the_ties_of_the_last_launch():
     scene.check()
 
 
+def test_a_tie_in_a_vast_sparse_grid_warns():
+    ti_adstack.install()
+    grid, loss = ti.field(ti.f32), scalar(ti.f32)
+    ti.root.pointer(ti.ijk, 16).pointer(ti.ijk, 16).dense(ti.ijk, 8).place(grid, grid.grad)
+    grid[5, 6, 7] = 3
+
+    @ti.kernel
+    def score(empty: ti.f32):
+        for cell in ti.grouped(grid):
+            if grid[cell] / 2 != empty:
+                loss[None] += grid[cell] ** 2
+
+    with pytest.warns(ti_adstack.AdstackWarning, match="too large to record"), ti.ad.Tape(loss):
+        score(0)
+    assert grid.grad[5, 6, 7] == 6
+
+
 def test_other_comparisons_record_nothing():
     x, limits, loss = filled([0.5, 1.0, 2.0]), filled([0.5, 3.0, 9.0], needs_grad=False), scalar()
 

@@ -264,12 +264,13 @@ def copy_out(x: ti.template(), w: ti.types.ndarray()):
         w[i] = x[i]
 
 
-def test_a_write_to_a_tensor_that_was_first_met_detached(installed):
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_a_write_to_a_tensor_that_was_first_met_detached(installed, is_leaf):
     torch = pytest.importorskip("torch")
     x, ones, loss = field(X), field(np.ones(5), needs_grad=False), field(0.0)
     w = torch.zeros(5, dtype=torch.float64, requires_grad=True)
     with ti.ad.Tape(loss):
-        couple_array(ones, w.detach(), loss)
+        couple_array(ones, w.detach().requires_grad_(is_leaf), loss)
         copy_out(x, w)
         with torch.no_grad():
             w[:2] = 0
@@ -292,3 +293,12 @@ def test_a_last_write_to_the_loss_warns(installed):
     with pytest.warns(ti_adstack.AdstackWarning, match="`loss` off from every launch"), ti.ad.Tape(loss):
         couple(x, x, loss)
         loss[None] += 0.5
+
+
+def test_a_last_write_to_a_tensor_loss_warns(installed):
+    torch = pytest.importorskip("torch")
+    x, loss = field([2.0]), torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    with pytest.warns(ti_adstack.AdstackWarning, match="off from every launch"), ti.ad.Tape(loss):
+        copy_out(x, loss)
+        with torch.no_grad():
+            loss += 0.5

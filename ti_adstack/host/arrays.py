@@ -32,9 +32,10 @@ class Array(NamedTuple):
 
     @property
     def version(self) -> int | None:
-        """How often torch has written to a tensor. Views are left out, since they count their neighbours' writes."""
-        is_counted = getattr(self.owner, "_base", self) is None and not self.owner.is_inference()
-        return self.owner._version if is_counted else None
+        """How often torch has written to a tensor. Slices are left out, since they count their neighbours' writes."""
+        owner = self.owner
+        is_whole = hasattr(owner, "untyped_storage") and owner.untyped_storage().nbytes() == owner.nbytes
+        return owner._version if is_whole and not owner.is_inference() else None
 
     def span(self, type: Type) -> tuple[int, int]:
         return self.start, self.start + math.prod(self.shape) * type.size

@@ -63,7 +63,7 @@ class Catalogue:
         self._buffers: dict[int, Buffer] = {}
         self._containers: dict[int, Container] = {}
         self._trees: dict[int, Tree] = {}
-        self.masked_gradients: list[Buffer] = []  # those that share bitmasked cells with their fields
+        self.masked_gradients: list[Buffer] = []  # those in bitmasked cells
 
     def buffer(self, snode: Any, grad: Any = None) -> Buffer:
         """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
@@ -72,8 +72,7 @@ class Catalogue:
         buffer = self._buffers[snode.id]
         if buffer.grad is None and grad is not None:
             buffer.grad = self.buffer(grad)
-            path = buffer.container.path if buffer.container and buffer.shares_cells_with_grad else []
-            if any(node.kind == "bitmasked" for node in path):
+            if (cells := buffer.grad.container) and any(node.kind == "bitmasked" for node in cells.path):
                 self.masked_gradients.append(buffer.grad)
         return buffer
 

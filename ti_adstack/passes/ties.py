@@ -6,6 +6,7 @@ Such a test asks whether a value is the very one that another launch computed an
 rounded alike, and the adjoint does not round as Taichi's `fast_math` does. So the outcome is recorded.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 from ti_adstack.ir import semantics
@@ -14,17 +15,20 @@ from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL
 from ti_adstack.passes.analysis import flow
 
+_MOST_CELLS = 2**27  # of a sparse grid, since a record has an entry for the inactive ones too
 _ROUNDED_ALIKE = ("add", "sub", "mul")  # as long as there is only one, so that nothing can be fused or reordered
 _ROUNDED_FREELY = ("div", "sqrt", "svd", *semantics.TRANSCENDENTAL)
 
 
-def keep_ties(program: Program, extrema: Collection[Buffer]) -> Program:
-    """`extrema` are known to be the targets of atomic minima or maxima."""
+def keep_ties(program: Program, extrema: Collection[Buffer]) -> tuple[Program, list[Op]]:
+    """With the tests that cannot be kept. `extrema` are known to be the targets of atomic minima or maxima."""
     around = flow.nesting(program)
     ties = {
         op for op in around if _tests_for_a_tie(op, extrema) and all(outer.kind != "custom" for outer in around[op])
     }
-    return _Keeping(ties).run(program) if ties else program
+    lost = [op for op in around if op in ties and any(map(_is_over_a_vast_grid, around[op]))]
+    ties.difference_update(lost)
+    return _Keeping(ties).run(program) if ties else program, lost
 
 
 def needs_taichis_rounding(source: Program, prepared: Program) -> bool:
@@ -56,6 +60,10 @@ class _Keeping(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         results = super().visit(op)
         return self.b.op("keep", results, [results[0].type]) if op in self.ties else results
+
+
+def _is_over_a_vast_grid(op: Op) -> bool:
+    return op.kind == "parallel" and bool(op.attr.cells) and math.prod(op.attr.cells.shape) > _MOST_CELLS
 
 
 def _tests_for_a_tie(op: Op, extrema: Collection[Buffer]) -> bool:

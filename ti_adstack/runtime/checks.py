@@ -32,6 +32,9 @@ def check_launch(launch: Launch) -> None:
         if is_sure:
             raise OverwriteError(reason, write.where, fix)
         launch.instance.warn(reason, write.where, fix)
+    for tie in model.unrecorded_ties:
+        reason = "this comparison may turn on the last bit, and the sparse grid is too large to record its outcome."
+        launch.instance.warn(reason, tie.where, "Compare with a tolerance, as in ti.abs(a - b) < 1e-5.")
     case.is_checked = True
 
 

@@ -46,7 +46,7 @@ class Model:
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         self.context, lowered = context, lower(trace, aliases)
         self.source, self.returned = lowered.program, lowered.returned
-        self.program, fixes_order = _prepared(self.source, trace.extrema, repeatable, context)
+        self.program, fixes_order, self.unrecorded_ties = _prepared(self.source, trace.extrema, repeatable, context)
         self.forward_context = _forward_context(context, needs_taichis_rounding(self.source, self.program))
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self.needed = needs.needed_values(self.activity)
@@ -145,7 +145,9 @@ class Case:
         return self.model.footprints.at(self.intervals, resolution)
 
 
-def _prepared(program: Program, extrema: frozenset[Buffer], repeatable: bool, context: Context) -> tuple[Program, bool]:
+def _prepared(
+    program: Program, extrema: frozenset[Buffer], repeatable: bool, context: Context
+) -> tuple[Program, bool, list[Op]]:
     size = sum(1 for _ in program.body.walk())
     if size > limits.MAX_OPERATIONS:
         reason = f"this kernel has {size:,} operations, and the limit is {limits.MAX_OPERATIONS:,}."
@@ -155,11 +157,12 @@ def _prepared(program: Program, extrema: frozenset[Buffer], repeatable: bool, co
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
+    unrecorded_ties: list[Op] = []
     # Taichi's own adjoint reads no records.
     if context.options.strategy != "native" and all(op.kind != "foreign" for op in program.body.walk()):
-        program = keep_ties(program, extrema)
+        program, unrecorded_ties = keep_ties(program, extrema)
     program = program if context.check_bounds else promote_elements(hoist_loads(program))
-    return verify(seed_draws(program)), fixes_order
+    return verify(seed_draws(program)), fixes_order, unrecorded_ties
 
 
 def _forward_context(context: Context, rounds_like_taichi: bool) -> Context:

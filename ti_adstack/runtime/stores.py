@@ -27,6 +27,7 @@ class Store:
         self._is_cpu = is_cpu
         self._view: np.ndarray | bool | None = False  # False until it is looked for
         self.has_other_views = False
+        self.leaves: dict[int, tuple[Buffer, Any]] = {}  # the arrays with a gradient that show this memory, by id
         self.members: list[Buffer] = []  # fields that share an exponent are one store
         self._sparse_bytes = 0
         self._tensor: Any = arrays.hold_tensor(array) if array else None
@@ -123,7 +124,7 @@ class Stores:
         self.is_cpu = is_cpu
         self._fields: dict[Hashable, Store] = {}
         self._arrays: dict[Hashable, Store] = {}
-        self._with_gradient: set[Hashable] = set()
+        self._with_gradient: set[int] = set()
 
     def extended(self) -> "Stores":
         """It shares these fields. The arrays that it meets are its own, so that they live no longer than it does."""
@@ -147,9 +148,11 @@ class Stores:
                 known.update(dict.fromkeys(store.members, store))
         if array and buffer.grad and not known[key].buffer.grad:
             known[key].buffer, known[key].array = buffer, array  # it was first met as a constant, such as `detach()`
-        if array and buffer.grad and key not in self._with_gradient and array.owner.grad is not None:
-            self._with_gradient.add(key)
-            self.of(buffer.grad, arrays.describe(array.owner.grad, self.is_cpu)).is_gradient = True
+        if array and buffer.grad:
+            known[key].leaves[id(array.owner)] = buffer.grad, array.owner
+            if array.owner.grad is not None and id(array.owner) not in self._with_gradient:
+                self._with_gradient.add(id(array.owner))
+                self.of(buffer.grad, arrays.describe(array.owner.grad, self.is_cpu)).is_gradient = True
         return known[key]
 
     def below(self, structure: Store) -> list[Store]:

@@ -71,13 +71,17 @@ class Cuts:
         last_cuts = {cut.store: (position, cut) for position, (cut, _) in sorted(self._taken.items())}
         for store, (position, cut) in last_cuts.items():
             if not any(entry.launch and entry.uses([store]) for entry in entries[position:]):
-                reason = f"this write from Python cuts the gradient of `{store.buffer.name}` off from every launch."
-                warn(reason, cut.where, "Make it in a kernel, or after the Tape.")
+                warn_of_cut_seed(warn, store, cut.where)
 
     def _sure_reads(self, launch: Launch) -> list[tuple[Store, Box, Any]]:
         case = launch.case
         parts = case.remember("sure reads", case.model.footprints.sure_reads, case.intervals)
         return [(self.stores.of(buffer, launch.array_of(buffer)), box, op) for buffer, box, op in parts]
+
+
+def warn_of_cut_seed(warn: Warner, store: Store, where: Location | None) -> None:
+    reason = f"a write from Python cuts the gradient of `{store.buffer.name}` off from every launch."
+    warn(reason, where, "Make it in a kernel, or after the Tape.")
 
 
 def _gradient(store: Store) -> Any:

@@ -123,7 +123,7 @@ class Journal:
         if self.failure:
             raise self.failure
         history = self.history
-        self.python.at_end(len(self.tape.calls))
+        self.python.at_end(len(self.tape.calls), warn)
         is_shared = bool(history.nbytes)
         adjoints = []
         for entry in history.entries:

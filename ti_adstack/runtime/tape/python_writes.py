@@ -11,7 +11,7 @@ from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
 from ti_adstack.runtime.notices import Warner
 from ti_adstack.runtime.stores import Store, Values, restore_all, slices
-from ti_adstack.runtime.tape.cuts import Cuts
+from ti_adstack.runtime.tape.cuts import Cuts, warn_of_cut_seed
 from ti_adstack.runtime.tape.entries import Entry, Touches
 from ti_adstack.runtime.tape.history import History
 from ti_adstack.runtime.tape.regions import Covers, Part
@@ -87,15 +87,21 @@ class PythonWrites:
     def at_edge_of_block(self, call: int, in_block: bool) -> None:
         self._has_blocks = True
         self.notice([(store, box, None) for store, box in self._recent], call, in_block)
+        for store, _ in self._recent if in_block else ():
+            self.shadows.note_version(store)
 
-    def at_end(self, call: int) -> None:
+    def at_end(self, call: int, warn: Warner) -> None:
         for store in self.shadows.copies:
             if store.array and store.array.has_moved:
                 reason = f"the tensor `{store.buffer.name}` was given other memory after a launch on this Tape used it."
                 raise AdstackError(reason, kernels.calling_line(), "Write into it with `copy_`, or pass a new tensor.")
-        self.notice([(store, store.whole, None) for store in self.shadows.copies], call, in_block=False)
+        # No launch has used what was written since, so any gradient there is the loss's own.
+        if_cut = functools.partial(warn_of_cut_seed, warn, where=kernels.calling_line())
+        self.notice([(store, store.whole, None) for store in self.shadows.copies], call, False, if_cut)
 
-    def notice(self, parts: list[Part], call: int, in_block: bool) -> None:
+    def notice(
+        self, parts: list[Part], call: int, in_block: bool, if_cut: Callable[[Store], None] | None = None
+    ) -> None:
         """Writes are found after the fact, so the old values go back in for as long as it takes to save them."""
         changes = list(self.shadows.changes(parts))
         if not changes:
@@ -105,7 +111,7 @@ class PythonWrites:
             (old, differs & self._touched_in(old)) for old, differs in changes if self._is_cut(old.store, in_block)
         ]
         entry, new = Entry(Touches(writes=writes), call), [(old.store, old.store.save(old.box)) for old, _ in changes]
-        entry.adjoint = functools.partial(_clear_gradients, masks, self.stores.is_cpu)
+        entry.adjoint = functools.partial(_clear_gradients, masks, self.stores.is_cpu, if_cut)
         restore_all([(old.store, old) for old, _ in changes])
         self.history.record(entry, restore_all, new)
         self.shadows.update(writes)
@@ -122,8 +128,13 @@ class PythonWrites:
         return mask
 
 
-def _clear_gradients(masks: list[tuple[Values, np.ndarray]], is_cpu: bool) -> None:
+def _clear_gradients(
+    masks: list[tuple[Values, np.ndarray]], is_cpu: bool, warn: Callable[[Store], None] | None
+) -> None:
     for (store, box, _), mask in masks:
-        assert store.array and store.buffer.grad
-        target = Store(store.buffer.grad, arrays.describe(arrays.gradient_of(store.array.owner), is_cpu), is_cpu)
-        target.write(box, np.where(mask, 0, target.read(box)))
+        for buffer, leaf in store.leaves.values():
+            target = Store(buffer, arrays.describe(arrays.gradient_of(leaf), is_cpu), is_cpu)
+            gradient = target.read(box)
+            if warn and gradient[mask].any():
+                warn(store)
+            target.write(box, np.where(mask, 0, gradient))

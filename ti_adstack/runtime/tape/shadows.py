@@ -38,19 +38,27 @@ class Shadows:
     def watch(self, parts: Iterable[Part]) -> None:
         for store, _, _ in parts:
             if store in self.neighbours and store not in self.copies:
-                self.copies[store], self._versions[store] = store.read(store.whole), _version(store)
+                self.copies[store] = store.read(store.whole)
+                self.note_version(store)
 
     def update(self, parts: Iterable[Part]) -> None:
         for store, box, _ in parts:
             if store in self.copies:
-                self.copies[store][slices(box)], self._versions[store] = store.read(box), _version(store)
+                self.copies[store][slices(box)] = store.read(box)
+                self.note_version(store)
+
+    def note_version(self, store: Store) -> None:
+        self._versions[store] = store.array.version if store.array else None
 
     def was_rewritten(self, store: Store) -> bool:
         """Whether torch has written to it since the last look, and yet no bit differs."""
-        if store not in self.copies or self._versions[store] == _version(store):
-            return False
-        self._versions[store] = _version(store)
-        return not any(self.changes([(store, store.whole, None)]))
+        before = self._versions.get(store)
+        self.note_version(store)
+        return (
+            store in self.copies
+            and before != self._versions[store]
+            and not any(self.changes([(store, store.whole, None)]))
+        )
 
     def changes(self, parts: Iterable[Part]) -> Iterator[tuple[Values, np.ndarray]]:
         """The old values of each box that differs, and which of its elements do."""
@@ -65,10 +73,6 @@ class Shadows:
                         (start + low, start + high) for (start, _), (low, high) in zip(box, inner, strict=True)
                     )
                     yield Values(store, outer, old[slices(inner)].copy()), differs[slices(inner)]
-
-
-def _version(store: Store) -> int | None:
-    return store.array.version if store.array else None
 
 
 def _bounds(mask: np.ndarray) -> Box:
