@@ -248,7 +248,7 @@ def test_kernels_that_read_and_write_gradients(each):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("layout", ["columns", "blocks"])
+@pytest.mark.parametrize("layout", ["columns", "blocks", "the cells of blocks"])
 def test_a_serialised_struct_loop_follows_the_order_of_memory(each, layout):
     x = ti.field(ti.f64, needs_grad=True)
     if layout == "columns":
@@ -256,17 +256,18 @@ def test_a_serialised_struct_loop_follows_the_order_of_memory(each, layout):
     else:
         node = ti.root.dense(ti.ij, 2).dense(ti.ij, (2, 3))
         visits = np.arange(24).reshape(2, 2, 2, 3).transpose(0, 2, 1, 3).reshape(4, 6)
-    node.place(x, x.grad, offset=(-1, 2))
+    over, offset = (node, (0, 0)) if layout == "the cells of blocks" else (x, (-1, 2))
+    node.place(x, x.grad, offset=offset)
     loss = scalar()
 
     @ti.kernel
     def discount():
         ti.loop_config(serialize=True)
-        for index in ti.grouped(x):
+        for index in ti.grouped(over):
             loss[None] = 0.9 * loss[None] + x[index]
 
     x.fill(1)
-    x[0, 3] = 2
+    x[offset[0] + 1, offset[1] + 1] = 2
     with ti.ad.Tape(loss):
         discount()
     weights = 0.9 ** (23 - visits)

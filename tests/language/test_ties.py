@@ -19,6 +19,7 @@ IS_NEAREST = DEPTHS.min(axis=1, keepdims=True) == DEPTHS
 TESTS = {
     "equal": lambda depth, nearest: depth == nearest,
     "equal where drawn": lambda depth, nearest: depth == ti.select(nearest < 1e8, nearest, 0),
+    "not behind": lambda depth, nearest: ti.select(depth > nearest, False, True),
     "not further": lambda depth, nearest: depth <= nearest,
     "within less than the rounding": lambda depth, nearest: depth <= nearest + 1e-12,
 }
@@ -82,22 +83,21 @@ def test_painting_into_a_sparse_field():
 
 def test_painting_before_any_minimum_has_been_compiled():
     scene = ZBuffer(TESTS["not further"])
-    scene.paint()
+    with ti.ad.Tape(scene.loss):
+        scene.paint()
     with ti.ad.Tape(scene.loss):
         scene.find_nearest()
         scene.paint()
     scene.check()
 
 
-def test_a_bare_call_takes_the_ties_of_the_last_launch():
+def test_a_bare_call_warns():
     scene = ZBuffer(TESTS["not further"])
     scene.find_nearest()
-    scene.loss.grad[None] = 1
-    with pytest.raises(ti_adstack.AdstackError, match="ties of a forward launch"):
-        scene.paint.grad()
     scene.paint()
-    scene.paint.grad()
-    scene.check()
+    close(scene.loss[None], PIXELS)
+    with pytest.warns(ti_adstack.AdstackWarning, match="(?s)test for a tie.*under a Tape"):
+        scene.paint.grad()
 
 
 def test_a_tie_in_a_vast_sparse_grid_warns():
@@ -112,19 +112,22 @@ def test_a_tie_in_a_vast_sparse_grid_warns():
             if grid[cell] / 2 != empty:
                 loss[None] += grid[cell] ** 2
 
-    with pytest.warns(ti_adstack.AdstackWarning, match="too large to record"), ti.ad.Tape(loss):
+    with pytest.warns(ti_adstack.AdstackWarning, match="test for a tie"), ti.ad.Tape(loss):
         score(0)
     assert grid.grad[5, 6, 7] == 6
 
 
 def test_other_comparisons_record_nothing():
+    widest = filled(0.0, needs_grad=False)
     x, limits, loss = filled([0.5, 1.0, 2.0]), filled([0.5, 3.0, 9.0], needs_grad=False), scalar()
 
     @ti.kernel
     def score():
         for i in x:
+            ti.atomic_max(widest[None], limits[i])
+        for i in x:
             v = x[i] * x[i] + 1
-            if v < limits[i] and v != 0 and x[i] != limits[i]:
+            if v < limits[i] and v < widest[None] and v != 0 and x[i] != limits[i]:
                 loss[None] += v
 
     with ti.ad.Tape(loss):

@@ -175,7 +175,9 @@ class _Lowering(Expressions):
             if self.parallel_loop(node, extents, iteration):
                 return
             handed_out = (n.target for n in self.source.unrepeatable if isinstance(n, trace.Atomic) and n.result_used)
-            self.fixes_order |= any(getattr(target, "root", target) in self.locals for target in handed_out)
+            self.fixes_order |= node.has_unknown_order or any(
+                getattr(target, "root", target) in self.locals for target in handed_out
+            )
         breaks = node.running in node.body.assigned
         if breaks:
             self.locals[node.running] = Scalars((), [TRUE])

@@ -3,7 +3,6 @@
 Expressions are lazy, as they are in Taichi: each is evaluated where a statement uses it.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -147,6 +146,7 @@ class For(Repeat):
     bounds: Sequence[tuple[Node, Node]]
     serial: bool
     cells: Container | None = None
+    has_unknown_order: bool = False  # Taichi gives it one thread, which visits the active cells in an order of its own
 
 
 @dataclass(eq=False)
@@ -205,28 +205,14 @@ class Trace:
     fields: dict[Buffer, None] = field(default_factory=dict)
     unrepeatable: list[Random | Atomic | CellCall] = field(default_factory=list)
     never_activated: list[Container] = field(default_factory=list)  # by ti.no_activate
-    compares_floats: bool = False
-    equates_floats: bool = False  # neither of them a literal
+    adds_extrema: bool = False  # it is the first to take an atomic minimum or maximum of some field
     real_call: Location | None = None
     refusal: tuple[str, Location] | None = None  # a construct that not even Taichi's own autodiff handles
-
-    @functools.cached_property
-    def extrema(self) -> frozenset[Buffer]:
-        """Kept, so that the forward and backward passes agree."""
-        return frozenset(buffer for buffer in (*self.fields, *self.arrays) if buffer.holds_extrema)
-
-    def learn_extrema(self) -> bool:
-        """Whether a kernel that was compiled since has changed them, so that this one must be analysed again."""
-        before = vars(self).pop("extrema", None)
-        return self.compares_floats and before is not None and before != self.extrema
 
     @property
     def may_differ_on_replay(self) -> bool:
         """A quick test that spares most kernels any analysis until they are differentiated."""
-        may_test_for_ties = self.equates_floats or (self.compares_floats and bool(self.extrema))
-        return may_test_for_ties or any(
-            not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable
-        )
+        return any(not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable)
 
 
 def walk(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -106,9 +106,7 @@ class Catalogue:
         self._trees.setdefault(state.runtime().prog.get_snode_root(tree_id).id, Tree()).destroyed = True
 
     def _describe(self, snode: Any) -> Buffer:
-        path = [snode]
-        while path[0].parent.type.name != "root":
-            path.insert(0, path[0].parent)
+        path = _path_to(snode)
         tree = self._trees.setdefault(path[0].parent.id, Tree())
         container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
         byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
@@ -202,6 +200,16 @@ def _find_gradient(snode: Any) -> Any:
 
 def shape_of(snode: Any) -> tuple[int, ...]:
     return tuple(snode.get_shape_along_axis(axis) for axis in range(snode.num_active_indices()))
+
+
+def digits_of(snode: Any) -> tuple[Digit, ...]:
+    """Of the byte address of a dense node's cells, or of a dense field's elements."""
+    path = _path_to(snode)
+    return _digits(path if snode.is_place() else [*path, snode], 1)
+
+
+def _path_to(snode: Any) -> list[Any]:
+    return [snode] if snode.parent.type.name == "root" else [*_path_to(snode.parent), snode]
 
 
 def _nodes(snode: Any) -> list[Any]:

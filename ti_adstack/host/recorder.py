@@ -24,7 +24,7 @@ from ti_adstack.capture.loop_indices import follow_memory, moves_its_bounds
 from ti_adstack.errors import Location
 from ti_adstack.host import fields, kernels, state
 from ti_adstack.host.patches import Patches
-from ti_adstack.ir.nodes import FALSE, Buffer, Const, Param, const, i32
+from ti_adstack.ir.nodes import FALSE, Buffer, Param, const, i32
 from ti_adstack.ir.types import I32
 
 N = TypeVar("N", bound=trace.Node)
@@ -199,12 +199,7 @@ class Recorder:
     on_make_const_expr_bool = on_make_const_expr_int = on_make_const_expr_fp = _constant
 
     def _elementwise(self, operation: str, *operands: Any) -> trace.Node:
-        nodes = self._nodes_of(list(operands))
-        if operation.startswith("cmp_") and any(core.is_real(x.get_rvalue_type().element_type()) for x in operands):
-            has_literal = any(isinstance(node, trace.Known) and isinstance(node.value, Const) for node in nodes)
-            self.trace.compares_floats = True
-            self.trace.equates_floats |= operation in ("cmp_eq", "cmp_ne") and not has_literal
-        return trace.Apply(operation, nodes)
+        return trace.Apply(operation, self._nodes_of(list(operands)))
 
     def on_value_cast(self, operand: Any, dtype: Any) -> trace.Node:
         return trace.Apply("cast", [self.node(operand)], state.ir_type(dtype))
@@ -220,9 +215,9 @@ class Recorder:
     def _atomic(self, operation: str, target: Any, operand: Any) -> trace.Node:
         node = trace.Atomic(operation, self.node(target), self.node(operand))
         self.note_assigned(node.target)
-        if operation in ("min", "max") and isinstance(root := getattr(node.target, "root", None), trace.Global):
-            for buffer in root.buffers:
-                buffer.holds_extrema = buffer.type.is_float
+        for buffer in trace.written_by(node) if operation in ("min", "max") else ():
+            self.trace.adds_extrema |= buffer.type.is_float and operation not in buffer.extrema
+            buffer.extrema |= {operation}
         self.trace.unrepeatable.append(node)
         return node
 
@@ -433,10 +428,11 @@ class Recorder:
         shape = fields.shape_of(snode)
         offsets = (snode.offset if snode.is_place() else None) or [0] * len(shape)
         bounds = [(_literal(start), _literal(start + n)) for start, n in zip(offsets, shape, strict=True)]
-        layout = fields.catalogue().buffer(snode).layout if self._serial_next and snode.is_place() else None
-        self._serial_next = layout is not None and _serialises_struct_loops()
-        loop = self._begin_for(indices, bounds, fields.catalogue().container(snode))
-        for target, index in follow_memory(loop, layout, shape, offsets) if layout and loop.serial else ():
+        cells, is_serial = fields.catalogue().container(snode), self._serial_next and _serialises_struct_loops()
+        self._serial_next = is_serial and cells is None
+        loop = self._begin_for(indices, bounds, cells)
+        loop.has_unknown_order = is_serial and not loop.serial
+        for target, index in follow_memory(loop, fields.digits_of(snode), shape, offsets) if loop.serial else ():
             self.assign(target, index)
 
     def on_begin_frontend_struct_for_on_external_tensor(self, indices: Any, array: Any, *_: Any) -> None:

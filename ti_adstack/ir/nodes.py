@@ -115,7 +115,7 @@ class Buffer:
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
     container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
-    holds_extrema: bool = False  # some kernel has been seen to apply an atomic min or max to it
+    extrema: frozenset[str] = frozenset()  # "min" and "max", once any kernel has applied that atomic to it
 
     @property
     def structure(self) -> "Buffer | None":

@@ -116,7 +116,7 @@ def _take_records(launch: Launch) -> None:
     instance, pending = launch.instance, launch.instance.pending.get(_arguments(launch))
     if pending is None:
         raise AdstackError(
-            f"the gradient of `{instance.name}` needs the random draws, atomic results or ties of a forward launch "
+            f"the gradient of `{instance.name}` needs the random draws or atomic results of a forward launch "
             "with the same arguments, and there is none on record.",
             kernels.calling_line(),
             f"Launch the kernel first, with ti_adstack switched on. {_USE_A_TAPE}",

@@ -9,6 +9,7 @@ from ti_adstack.host import fields, frontend, hooks, kernels, sparse_copies, sta
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.host.patches import Patches
 from ti_adstack.options import Options
+from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import bare
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
@@ -122,9 +123,9 @@ class Dispatcher:
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
         registry, traces = self.registry, frontend.compile_recording(kernel, run_front_end)
         registry.traces.update(traces)
-        if any(trace.extrema for trace in traces.values()):
-            stale = {i.trace for i in registry.instances.values() if i and i.trace and i.trace.learn_extrema()}
-            registry.instances = {key: i for key, i in registry.instances.items() if not (i and i.trace in stale)}
+        if any(trace.adds_extrema for trace in traces.values()):
+            for instance in filter(None, registry.instances.values()):
+                instance.look_for_ties()
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
         registry, runtime = self._registry, kernel.runtime
@@ -173,6 +174,7 @@ class Dispatcher:
     def launch_adjoint(self, kernel: Any, args: tuple) -> None:
         with RUNNING:
             backward = bare.prepare_adjoint(self.instance_for(kernel, args), args, self.registry.events)
+            backward.launch.bindings[FOLLOWS_STALE_READS] = int(bool(self._journal and self._journal.descent))
             backward.run()
             self.log.note(backward)
 

@@ -43,6 +43,9 @@ class Launch:
         self.bindings[FOLLOWS_STALE_READS] = 0
         model = instance.model(self.arrays, repeatable)
         self.case = model.case(self.bindings)
+        if taped and model.ties and self.case.can_record_ties:
+            model = instance.model(self.arrays, repeatable, len(model.ties))
+            self.case = model.case(self.bindings)
         recorded = self.case.resolution.recorded if taped and not model.is_native else _NOTHING_RECORDED
         self.derivative: Derivative = model.derivative(recorded)
         self.runs_forward = model.runs_forward or bool(recorded) or (taped and model.is_slow_for_taichi)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ from ti_adstack.passes.inductions import close_inductions
 from ti_adstack.passes.invariants import hoist_loads
 from ti_adstack.passes.promotion import promote_elements
 from ti_adstack.passes.randomness import SEEDS, seed_draws
-from ti_adstack.passes.ties import keep_ties, needs_taichis_rounding
+from ti_adstack.passes.ties import find_ties, keep_ties, stores_extrema
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Context, runs_on_llvm
 
@@ -38,7 +39,9 @@ T = TypeVar("T")
 
 
 class Model:
-    def __init__(self, trace: Trace, aliases: Mapping[Buffer, Buffer], repeatable: bool, context: Context) -> None:
+    def __init__(
+        self, trace: Trace, aliases: Mapping[Buffer, Buffer], repeatable: bool, keeps_ties: bool, context: Context
+    ) -> None:
         """If `repeatable`, running the forward pass again on the same data must give the same result."""
         if trace.refusal:
             construct, where = trace.refusal
@@ -46,8 +49,8 @@ class Model:
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         self.context, lowered = context, lower(trace, aliases)
         self.source, self.returned = lowered.program, lowered.returned
-        self.program, fixes_order, self.unrecorded_ties = _prepared(self.source, trace.extrema, repeatable, context)
-        self.forward_context = _forward_context(context, needs_taichis_rounding(self.source, self.program))
+        self.program, fixes_order = _prepared(self.source, repeatable, context.check_bounds)
+        self.program = keep_ties(self.program) if keeps_ties else self.program
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self.needed = needs.needed_values(self.activity)
         self.hazards = Hazards(self.activity, self.needed, self.intervals)
@@ -56,6 +59,8 @@ class Model:
         self.counters = [op.body.params[0] for op in ops if op.kind == "loop"]
         self.foreign = next((op for op in ops if op.kind == "foreign"), None)
         self.is_native = bool(self.foreign) or context.options.strategy == "native"
+        has_ties = self.look_for_ties()
+        self.forward_context = _forward_context(context, has_ties or stores_extrema(self.source))
         unrepeatable = (op for op in ops if needs.is_unrepeatable(op) and not self.needed.isdisjoint(op.results))
         self.always_recorded = frozenset(() if self.is_native else (*unrepeatable, *self.hazards.contests))
         self.draws = SEEDS[0] in self.program.params()
@@ -79,6 +84,12 @@ class Model:
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}
         self._derivatives: dict[frozenset[Op], Derivative] = {}
+
+    def look_for_ties(self) -> bool:
+        """Whether there are any. `ties` gets those that the adjoint would have to decide again."""
+        found = [] if self.is_native else find_ties(self.program)
+        self.ties = [op for op in found if op.results[0] in self.needed]
+        return bool(found)
 
     def case(self, numbers: Mapping[Any, Any]) -> "Case":
         key = self._key(numbers)
@@ -134,6 +145,13 @@ class Case:
         return self._remembered[key]
 
     @functools.cached_property
+    def can_record_ties(self) -> bool:
+        """A record has an entry for every iteration and trip, the inactive cells of a sparse loop included."""
+        intervals = self.intervals
+        nests = (filter(intervals.is_counted, intervals.affine.counters_around(op)) for op in self.model.ties)
+        return sum(math.prod(map(intervals.most_trips, nest)) for nest in nests) <= limits.MAX_RECORDED_TIES
+
+    @functools.cached_property
     def total_trips(self) -> int:
         return sum(self.intervals.most_trips(counter) for counter in self.model.counters)
 
@@ -145,9 +163,7 @@ class Case:
         return self.model.footprints.at(self.intervals, resolution)
 
 
-def _prepared(
-    program: Program, extrema: frozenset[Buffer], repeatable: bool, context: Context
-) -> tuple[Program, bool, list[Op]]:
+def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
     size = sum(1 for _ in program.body.walk())
     if size > limits.MAX_OPERATIONS:
         reason = f"this kernel has {size:,} operations, and the limit is {limits.MAX_OPERATIONS:,}."
@@ -157,12 +173,8 @@ def _prepared(
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
-    unrecorded_ties: list[Op] = []
-    # Taichi's own adjoint reads no records.
-    if context.options.strategy != "native" and all(op.kind != "foreign" for op in program.body.walk()):
-        program, unrecorded_ties = keep_ties(program, extrema)
-    program = program if context.check_bounds else promote_elements(hoist_loads(program))
-    return verify(seed_draws(program)), fixes_order, unrecorded_ties
+    program = program if check_bounds else promote_elements(hoist_loads(program))
+    return verify(seed_draws(program)), fixes_order
 
 
 def _forward_context(context: Context, rounds_like_taichi: bool) -> Context:
