@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 import taichi as ti
+from differences import central_differences
 
-from .bench import cases
+from .bench import cases, close, filled, scalar
 
 
 def local_index_read(a, b, c):
@@ -221,3 +222,31 @@ def test_atomics_on_a_local(bench):
         return a * (a + b * c) + peak * (peak - b) + min(peak - b, a)
 
     bench.check_function(function, twin)
+
+
+def test_an_inner_loop_that_uses_an_element_whole_and_in_part(each):
+    """Stock Taichi's forward pass lets the ball fall through the floor."""
+    x, v, loss = filled([[0, 1.0]], element_rank=1), filled([[1.0, 0]], element_rank=1), scalar()
+
+    @ti.kernel
+    def bounce():
+        for i in x:
+            for _ in range(100):
+                v[i] += ti.Vector([0, -0.098])
+                x[i] += v[i] * 0.01
+                if x[i].y < 0 and v[i].y < 0:
+                    v[i].y *= -0.8
+            loss[None] += x[i].y
+
+    def height(speed):
+        y, [speed] = 1.0, speed
+        for _ in range(100):
+            speed -= 0.098
+            y += speed * 0.01
+            speed *= -0.8 if y < 0 and speed < 0 else 1
+        return y
+
+    with ti.ad.Tape(loss):
+        bounce()
+    close(loss[None], height([0.0]))
+    close([v.grad[0].y], central_differences(height, np.zeros(1)))

@@ -215,7 +215,7 @@ class Trace:
         return any(not isinstance(node, Atomic) or node.depends_on_order for node in self.unrepeatable)
 
 
-def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+def walk(nodes: Sequence[Node | Body]) -> Iterator[Node]:
     """These nodes and all that are in them, once each."""
     pending: list[Any] = list(nodes)
     seen: set[int] = set()

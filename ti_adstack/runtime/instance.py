@@ -9,6 +9,7 @@ from typing import Any
 
 from ti_adstack.backends.interface import Memory
 from ti_adstack.capture.lowering import lower
+from ti_adstack.capture.miscompiled import caches_an_element_twice
 from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import AdstackError, OptionError
 from ti_adstack.host import arrays, frontend, kernels, state
@@ -27,7 +28,8 @@ Arrays = dict[Buffer, arrays.Array]
 class Instance:
     def __init__(self, kernel: Any, compiled: Any, options: Options | None, arena: Arena, seen: Trace | None) -> None:
         """With no `options` the gradient is Taichi's own, and the kernel is only watched for what it overwrites."""
-        self.kernel, self.arena, self.launch_stock = kernel, arena, ForwardLauncher(kernel, compiled)
+        self.kernel, self.arena = kernel, arena
+        self.launch_stock = ForwardLauncher(kernel, compiled, not (seen and caches_an_element_twice(seen)))
         self.is_ours, self.options, self.device = options is not None, options or Options(), state.device()
         self.name, self.where = kernel.func.__name__, kernels.location_of(kernel)
         self.warn = notices.Warner()
