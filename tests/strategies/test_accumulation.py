@@ -184,6 +184,7 @@ def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):
     update.grad()
     touches = [op for op in last_variant().program.body.walk() if op.buffer and op.buffer.name == "items.grad"]
     assert {(op.kind, op.attr) for op in touches} == {("atomic", "add"), ("atomic", "exchange"), ("accumulate", False)}
+    assert re.search(r"atomic_add\(items_grad\[ti\.abs", last_variant().executable.source())  # or Taichi undoes it
     assert_array_equal(x.grad.to_numpy(), [[5, 3] + [0] * (n - 2)] * rows)
     assert_array_equal(items.grad.to_numpy(), [[2, 3] + [2] * (n - 2)] * rows)
 

@@ -97,6 +97,16 @@ class StatementWriter:
             position = infix("add", position, flat)
         return Code(f"{signature.pool(buffer)}[{position}]")
 
+    def atomic_element(self, op: Op) -> Code:
+        """Taichi makes a load and a store of an atomic that it can prove needless, unless `abs` hides the index.
+
+        It fails in doing so for a product, and the load can crash in a list that another thread is lengthening.
+        """
+        container = op.buffer.container
+        if op.attr not in ("mul", "exchange") and not (container and container.gate.kind == "dynamic"):
+            return self.element(op)
+        return self.element(op, [self[i] if isinstance(i, Const) else call("ti.abs", self[i]) for i in op.indices])
+
     def operand(self, op: Op) -> Code:
         value, stored = op.args[-1], _stored_type(op.buffer)
         return literal(stored, value.value) if isinstance(value, Const) else cast(self[value], value.type, stored)
@@ -108,7 +118,7 @@ class StatementWriter:
         self.out.add(f"{self.element(op)} = {self.operand(op)}")
 
     def write_accumulate(self, op: Op) -> None:
-        element, term = self.element(op), self.operand(op)
+        element, term = self.element(op) if op.attr else self.atomic_element(op), self.operand(op)
         self.out.add(f"{element} = {infix('add', element, term)}" if op.attr else f"ti.atomic_add({element}, {term})")
 
     def write_atomic(self, op: Op) -> None:
@@ -121,12 +131,11 @@ class StatementWriter:
         elif op.attr in ("mul", "exchange"):
             self._multiply(op)
         else:
-            self.define(old, cast(call(f"ti.atomic_{op.attr}", self.element(op), self.operand(op)), stored, old.type))
+            update = call(f"ti.atomic_{op.attr}", self.atomic_element(op), self.operand(op))
+            self.define(old, cast(update, stored, old.type))
 
     def _multiply(self, op: Op) -> None:
-        """Taichi fails on an atomic multiplication that it can prove needless, so `abs` hides the index from it."""
-        index = [self[i] if isinstance(i, Const) else call("ti.abs", self[i]) for i in op.indices]
-        element, operand, [old], type = self.element(op, index), self.operand(op), op.results, op.buffer.type
+        element, operand, [old], type = self.atomic_element(op), self.operand(op), op.results, op.buffer.type
         self.define(old, cast(call("ti.atomic_mul", element, operand), _stored_type(op.buffer), type))
         if op.attr == "exchange":
             assert op.args[-1] is const(type, 0), "multiplying can exchange only with zero"
