@@ -196,8 +196,10 @@ def test_a_loop_over_blocks():
     close(grid.grad.to_numpy(), [0, 0, 0, 1, 5, 1, 0, 0, 0, 1, 1, 7])
 
 
-@pytest.mark.parametrize("tree", ["bitmasked", "pointer to bitmasked"])
-def test_a_deactivated_bitmasked_cell_is_still_read(tree):
+@pytest.mark.parametrize(
+    ("tree", "in_block"), [("bitmasked", False), ("pointer to bitmasked", False), ("bitmasked", True)]
+)
+def test_a_deactivated_bitmasked_cell_is_still_read(tree, in_block):
     cells = TREES[tree]()
     grid = placed(cells)
     x, loss = filled(VALUES), scalar()
@@ -217,11 +219,19 @@ def test_a_deactivated_bitmasked_cell_is_still_read(tree):
         for i in x:
             loss[None] += grid[i, 0] + grid[i, 7]
 
+    @ti.ad.grad_replaced
+    def block():
+        score()
+
+    @ti.ad.grad_for(block)
+    def block_grad():
+        score.grad()
+
     for count in (3, 6):  # What the first Tape read in cells that were never written must not reach the second.
         with ti.ad.Tape(loss):
             fill(count)
             prune()
-            score()
+            block() if in_block else score()
         close(loss[None], 3 * VALUES[:count].sum())
         close(x.grad.to_numpy(), 3 * (np.arange(6) < count))
         close(np.flatnonzero(grid.to_numpy()), 8 * np.arange(2, count))  # which visits active cells only

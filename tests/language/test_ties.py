@@ -9,8 +9,6 @@ from ti_adstack.runtime.dispatch import dispatcher
 
 from .bench import close, filled, scalar
 
-pytestmark = pytest.mark.usefixtures("each_backend")
-
 PIXELS, LAYERS = 100, 3
 POINTS = np.random.default_rng(0).uniform(0, 1, (PIXELS, LAYERS, 3))
 EYE, AHEAD = [0.3, 0.2, -2.0], [0.36, 0.48, 0.8]
@@ -52,6 +50,9 @@ class ZBuffer:
         self.find_nearest, self.paint = find_nearest, paint
 
     def check(self):
+        with ti.ad.Tape(self.loss):
+            self.find_nearest()
+            self.paint()
         close(self.loss[None], PIXELS)
         close(self.colours.grad.to_numpy(), IS_NEAREST)
 
@@ -61,37 +62,27 @@ def recorded_bytes():
 
 
 @pytest.mark.parametrize(("test", "nearest_has_gradient"), [*((test, False) for test in TESTS), ("equal", True)])
-def test_the_nearest_point_paints_each_pixel(test, nearest_has_gradient):
+def test_the_nearest_point_paints_each_pixel(each_backend, test, nearest_has_gradient):
     scene = ZBuffer(TESTS[test], nearest_has_gradient)
-    with ti.ad.Tape(scene.loss):
-        scene.find_nearest()
-        scene.paint()
     scene.check()
     assert nearest_has_gradient or recorded_bytes() == PIXELS * LAYERS
 
 
-def test_painting_into_a_sparse_field():
-    ti_adstack.install()
+def test_painting_into_a_sparse_field(installed):
     canvas = ti.field(ti.f32)
     ti.root.pointer(ti.i, PIXELS).place(canvas)
     scene = ZBuffer(TESTS["equal"], canvases=[canvas])
-    with ti.ad.Tape(scene.loss):
-        scene.find_nearest()
-        scene.paint()
     scene.check()
 
 
-def test_painting_before_any_minimum_has_been_compiled():
+def test_painting_before_any_minimum_has_been_compiled(each_backend):
     scene = ZBuffer(TESTS["not further"])
     with ti.ad.Tape(scene.loss):
         scene.paint()
-    with ti.ad.Tape(scene.loss):
-        scene.find_nearest()
-        scene.paint()
     scene.check()
 
 
-def test_a_bare_call_warns():
+def test_a_bare_call_warns(each_backend):
     scene = ZBuffer(TESTS["not further"])
     scene.find_nearest()
     scene.paint()
@@ -100,8 +91,7 @@ def test_a_bare_call_warns():
         scene.paint.grad()
 
 
-def test_a_tie_in_a_vast_sparse_grid_warns():
-    ti_adstack.install()
+def test_a_tie_in_a_vast_sparse_grid_warns(installed):
     grid, loss = ti.field(ti.f32), scalar(ti.f32)
     ti.root.pointer(ti.ijk, 16).pointer(ti.ijk, 16).dense(ti.ijk, 8).place(grid, grid.grad)
     grid[5, 6, 7] = 3
@@ -117,7 +107,7 @@ def test_a_tie_in_a_vast_sparse_grid_warns():
     assert grid.grad[5, 6, 7] == 6
 
 
-def test_other_comparisons_record_nothing():
+def test_other_comparisons_record_nothing(each_backend):
     widest = filled(0.0, needs_grad=False)
     x, limits, loss = filled([0.5, 1.0, 2.0]), filled([0.5, 3.0, 9.0], needs_grad=False), scalar()
 

@@ -18,6 +18,7 @@ def caches_an_element_twice(source: trace.Trace) -> bool:
     nodes = list(trace.walk([loop.body for loop in loops]))
     uses = [node for node in nodes if isinstance(node, trace.Subscript) and isinstance(node.root, trace.Global)]
     taken_apart = {use.base for use in uses if isinstance(use.base, trace.Subscript)}
-    whole = {use.root for use in uses if use.base is use.root and use not in taken_apart}
-    written = {getattr(node.target, "root", None) for node in nodes if isinstance(node, (trace.Assign, trace.Atomic))}
-    return any(element.root in whole and element.root in written for element in taken_apart)
+    whole = {use.base for use in uses if isinstance(use.base, trace.Global) and use not in taken_apart}
+    written = {buffer for node in nodes for buffer in trace.written_by(node)}
+    in_part = {element.root for element in taken_apart}
+    return any(field in in_part and not written.isdisjoint(field.buffers) for field in whole)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.ir.nodes import Op, Param
+from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import checks, sizing
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
@@ -70,13 +71,14 @@ class Backward:
                 self.sizing = sizing.from_counts(self.sizing, launch.case.numbers, self._bindings(), self._budget)
             self.counts_trips, self.stack_bytes = False, self.sizing.total
 
-    def run(self) -> None:
+    def run(self, is_under_tape: bool = False) -> None:
         if self._native:
             # Taichi's adjoint repeats the kernel's writes to whatever has no gradient.
             kept = self.launch.save_written(self.launch.case.model.native.rewritten)
             self._native()
             restore_all(kept)
         elif self.sizing:
+            self.launch.bindings[FOLLOWS_STALE_READS] = int(is_under_tape)
             with RUNNING:
                 self.sizing.run(self._bindings())
 

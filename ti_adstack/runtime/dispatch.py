@@ -9,7 +9,6 @@ from ti_adstack.host import fields, frontend, hooks, kernels, sparse_copies, sta
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.host.patches import Patches
 from ti_adstack.options import Options
-from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import bare
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
@@ -174,8 +173,7 @@ class Dispatcher:
     def launch_adjoint(self, kernel: Any, args: tuple) -> None:
         with RUNNING:
             backward = bare.prepare_adjoint(self.instance_for(kernel, args), args, self.registry.events)
-            backward.launch.bindings[FOLLOWS_STALE_READS] = int(bool(self._journal and self._journal.descent))
-            backward.run()
+            backward.run(is_under_tape=bool(self._journal and self._journal.descent))
             self.log.note(backward)
 
     def instance_for(self, kernel: Any, args: tuple) -> Instance:

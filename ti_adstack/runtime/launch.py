@@ -11,7 +11,6 @@ from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays, kernels, state
 from ti_adstack.ir.nodes import Buffer, Op
 from ti_adstack.passes.randomness import SEEDS
-from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.instance import Instance
@@ -40,7 +39,6 @@ class Launch:
         """`taped` promises that the adjoint will find memory as the case's resolution asks."""
         self.instance, self.args = instance, args
         self.bindings, self.arrays = instance.bind(args)
-        self.bindings[FOLLOWS_STALE_READS] = 0
         model = instance.model(self.arrays, repeatable)
         self.case = model.case(self.bindings)
         if taped and model.ties and self.case.can_record_ties:

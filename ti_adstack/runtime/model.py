@@ -173,8 +173,7 @@ def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[P
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
-    program = program if check_bounds else promote_elements(hoist_loads(program))
-    return verify(seed_draws(program)), fixes_order
+    return verify(seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))), fixes_order
 
 
 def _forward_context(context: Context, rounds_like_taichi: bool) -> Context:

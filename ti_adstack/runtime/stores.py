@@ -146,14 +146,15 @@ class Stores:
             elif not array and not buffer.grad:
                 store.members = fields.sharing_exponent(buffer)
                 known.update(dict.fromkeys(store.members, store))
-        if array and buffer.grad and not known[key].buffer.grad:
-            known[key].buffer, known[key].array = buffer, array  # it was first met as a constant, such as `detach()`
+        store = known[key]
         if array and buffer.grad:
-            known[key].leaves[id(array.owner)] = buffer.grad, array.owner
+            if not store.buffer.grad:  # it was first met as a constant, such as `detach()`
+                store.buffer, store.array = buffer, array
+            store.leaves[id(array.owner)] = buffer.grad, array.owner
             if array.owner.grad is not None and id(array.owner) not in self._with_gradient:
                 self._with_gradient.add(id(array.owner))
                 self.of(buffer.grad, arrays.describe(array.owner.grad, self.is_cpu)).is_gradient = True
-        return known[key]
+        return store
 
     def below(self, structure: Store) -> list[Store]:
         """The fields and gradients in the cells of a sparse tree."""

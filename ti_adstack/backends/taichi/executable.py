@@ -18,9 +18,8 @@ from ti_adstack.passes.ties import multiply_by_reciprocals
 
 class TaichiExecutable:
     def __init__(self, program: Program, device: Device, deterministic: bool, rounds_like_taichi: bool = False) -> None:
-        self._settings, config = settings_for(program, rounds_like_taichi), state.config()
-        is_left_to_us = rounds_like_taichi and "advanced_optimization" in self._settings
-        if is_left_to_us and config.fast_math and config.advanced_optimization:
+        settings = self._settings = settings_for(program, rounds_like_taichi)
+        if settings["fast_math"] and state.config().advanced_optimization and not settings["advanced_optimization"]:
             program = multiply_by_reciprocals(program)
         self._program, self._deterministic = program, deterministic
         self._stacks = StackLayout(program, device)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ti_adstack.backends.taichi.tasks import needs_worker
+from ti_adstack.host import state
 from ti_adstack.ir.nodes import Program
 
 _LARGE_PROGRAM = 600  # operations
@@ -27,9 +28,8 @@ def settings_for(program: Program, rounds_like_taichi: bool) -> dict[str, Any]:
     }
     if rounds_like_taichi:
         # The user's own settings stand, since both change how arithmetic is rounded.
-        del settings["fast_math"]
-        if not changes_cells:
-            del settings["advanced_optimization"]
+        settings["fast_math"] = state.config().fast_math
+        settings["advanced_optimization"] = state.config().advanced_optimization and not changes_cells
     if any(op.kind == "parallel" and op.attr.cells and needs_worker(op) for op in ops):
         # Keeps ti.global_thread_idx() below the device's count of threads.
         return {**settings, "default_gpu_block_dim": _WARP}

@@ -7,7 +7,6 @@ from typing import Any
 from ti_adstack.errors import AdstackError, BudgetError
 from ti_adstack.host import kernels, sparse_copies
 from ti_adstack.options import Options, format_size
-from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import bare
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance
@@ -130,7 +129,6 @@ class Journal:
             if entry.owns_call and entry.launch:
                 budget = entry.launch.instance.options.budget
                 backward = Backward(entry.launch, min(budget, history.budget // 4) if is_shared else budget)
-                entry.launch.bindings[FOLLOWS_STALE_READS] = 1
                 adjoints.append(backward)
                 entry.adjoint = functools.partial(_run_adjoint, backward, note)
         largest = max(adjoints, key=lambda backward: backward.stack_bytes, default=None)
@@ -186,7 +184,7 @@ def _run_adjoint(backward: Backward, note: Callable[[Backward], None]) -> None:
     if backward.counts_trips:
         backward.count_trips()
         backward.require_fit()
-    backward.run()
+    backward.run(is_under_tape=True)
     note(backward)
 
 

@@ -118,8 +118,9 @@ class PythonWrites:
 
     def _is_cut(self, store: Store, in_block: bool) -> bool:
         """A tensor that was not compared when the last block ended may have been written in it."""
-        is_outside = not self._has_blocks or any(recent is store for recent, _ in self._recent)
-        return store.buffer.grad is not None and is_outside and not in_block
+        if in_block or store.buffer.grad is None:
+            return False
+        return not self._has_blocks or any(recent is store for recent, _ in self._recent)
 
     def _touched_in(self, part: Values) -> np.ndarray:
         mask = np.ones(part.values.shape, bool)
