@@ -20,7 +20,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build import build
 
 SOURCES = Path("csrc")
-BITCODE = Path("ti_adstack/backends/llvm/bitcode")
+BITCODE = Path("ti_adstack/executor/bitcode")
 
 ELEMENT_TYPES = {"f32": "float", "f64": "double"}
 LANE_COUNTS = (1, 2, 4, 8, 16, 32, 64)

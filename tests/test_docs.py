@@ -14,10 +14,10 @@ import taichi as ti
 
 import ti_adstack
 from ti_adstack import errors, limits, options
-from ti_adstack.backends.llvm import cache
+from ti_adstack.executor import cache
 from ti_adstack.ir.printer import format_program
-from ti_adstack.passes.reverse.stacks import Stack
-from ti_adstack.passes.reverse.sweep import differentiate
+from ti_adstack.passes.ad.reverse.stacks import Stack
+from ti_adstack.passes.ad.reverse.sweep import differentiate
 from ti_adstack.runtime.dispatch import dispatcher
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -76,7 +76,8 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     command.add_argument("script", nargs=argparse.PARSER, help="the script, and then its own arguments")
     add = command.add_argument_group("options of ti_adstack.install", argument_default=argparse.SUPPRESS).add_argument
     add("--strategy", choices=options.STRATEGIES, help="how inner loops are differentiated")
-    add("--backend", choices=options.BACKENDS, help="what compiles the adjoints")
+    add("--backend", choices=options.BACKENDS, help="what compiles the kernels and their adjoints")
+    add("--forward", choices=options.FORWARDS, help="which forward passes ti_adstack compiles")
     add("--memory-budget", metavar="SIZE", type=_size, help="the most for stacks and saved values, such as 512MB")
     add("--deterministic", action="store_true", help="give the same bits on every run and for every thread count")
     add("--check-finite", action="store_true", help="name the line where a backward pass first makes a NaN or infinity")

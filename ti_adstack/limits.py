@@ -11,9 +11,6 @@ MAX_TRIPS = 2**31 - 1
 # Offsets into stacks and records are 32-bit too.
 MAX_SCRATCH_ELEMENTS = 2**31 - 1
 
-# A byte each. Past this they are recomputed, with a warning.
-MAX_RECORDED_TIES = 2**27
-
 # Outside a Tape, the draws and records of this many launches of one kernel wait for their `grad` calls.
 MAX_PENDING_LAUNCHES = 16_384
 

@@ -11,6 +11,7 @@ from ti_adstack.errors import OptionError
 
 STRATEGIES = ("auto", "recompute", "stack", "checkpoint", "native")
 BACKENDS = ("auto", "llvm", "taichi")
+FORWARDS = ("auto", "always", "taichi")
 DEFAULT_BUDGET = 256 * 2**20
 
 _SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?\s*", re.IGNORECASE)
@@ -20,6 +21,7 @@ _SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)b?|b
 class Options:
     strategy: str = "auto"
     backend: str = "auto"
+    forward: str = "auto"
     memory_budget: int | None = None  # None: DEFAULT_BUDGET, exceeded only where nothing smaller would do
     deterministic: bool = False
     check_finite: bool = False
@@ -35,7 +37,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         _require_choice("option", name, names)
     result = dict(given)
-    for name, choices in (("strategy", STRATEGIES), ("backend", BACKENDS)):
+    for name, choices in (("strategy", STRATEGIES), ("backend", BACKENDS), ("forward", FORWARDS)):
         if name in given:
             _require_choice(name, given[name], list(choices))
     for name in ("deterministic", "check_finite"):

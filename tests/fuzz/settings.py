@@ -25,7 +25,7 @@ class Setting:
     @contextlib.contextmanager
     def applied(self):
         from ti_adstack.host import state
-        from ti_adstack.passes import schedule
+        from ti_adstack.passes.transforms import schedule
 
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:

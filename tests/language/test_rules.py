@@ -7,7 +7,7 @@ import pytest
 import taichi as ti
 from differences import central_differences
 
-from ti_adstack.passes import derivatives
+from ti_adstack.passes.ad import rules
 
 from .bench import POINTS, close
 
@@ -88,7 +88,7 @@ CONVENTIONS = {
 
 
 def test_every_rule_has_a_case():
-    assert {*RULES, "rem"} == derivatives.RULES.keys()
+    assert {*RULES, "rem"} == rules.RULES.keys()
 
 
 @pytest.mark.parametrize("name", [*RULES, *COMPOSITES])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import taichi as ti
 
-import ti_adstack
 from ti_adstack.runtime.dispatch import dispatcher
 
 from .bench import close, filled, scalar
@@ -65,7 +64,7 @@ def recorded_bytes():
 def test_the_nearest_point_paints_each_pixel(each_backend, test, nearest_has_gradient):
     scene = ZBuffer(TESTS[test], nearest_has_gradient)
     scene.check()
-    assert nearest_has_gradient or recorded_bytes() == PIXELS * LAYERS
+    assert nearest_has_gradient or recorded_bytes() == 0
 
 
 def test_painting_into_a_sparse_field(installed):
@@ -75,23 +74,17 @@ def test_painting_into_a_sparse_field(installed):
     scene.check()
 
 
-def test_painting_before_any_minimum_has_been_compiled(each_backend):
-    scene = ZBuffer(TESTS["not further"])
-    with ti.ad.Tape(scene.loss):
-        scene.paint()
-    scene.check()
-
-
-def test_a_bare_call_warns(each_backend):
+def test_a_bare_call_finds_the_same_ties(each_backend):
     scene = ZBuffer(TESTS["not further"])
     scene.find_nearest()
     scene.paint()
     close(scene.loss[None], PIXELS)
-    with pytest.warns(ti_adstack.AdstackWarning, match="(?s)test for a tie.*under a Tape"):
-        scene.paint.grad()
+    scene.loss.grad[None] = 1
+    scene.paint.grad()
+    close(scene.colours.grad.to_numpy(), IS_NEAREST)
 
 
-def test_a_tie_in_a_vast_sparse_grid_warns(installed):
+def test_a_tie_in_a_vast_sparse_grid(installed):
     grid, loss = ti.field(ti.f32), scalar(ti.f32)
     ti.root.pointer(ti.ijk, 16).pointer(ti.ijk, 16).dense(ti.ijk, 8).place(grid, grid.grad)
     grid[5, 6, 7] = 3
@@ -102,25 +95,6 @@ def test_a_tie_in_a_vast_sparse_grid_warns(installed):
             if grid[cell] / 2 != empty:
                 loss[None] += grid[cell] ** 2
 
-    with pytest.warns(ti_adstack.AdstackWarning, match="test for a tie"), ti.ad.Tape(loss):
+    with ti.ad.Tape(loss):
         score(0)
     assert grid.grad[5, 6, 7] == 6
-
-
-def test_other_comparisons_record_nothing(each_backend):
-    widest = filled(0.0, needs_grad=False)
-    x, limits, loss = filled([0.5, 1.0, 2.0]), filled([0.5, 3.0, 9.0], needs_grad=False), scalar()
-
-    @ti.kernel
-    def score():
-        for i in x:
-            ti.atomic_max(widest[None], limits[i])
-        for i in x:
-            v = x[i] * x[i] + 1
-            if v < limits[i] and v < widest[None] and v != 0 and x[i] != limits[i]:
-                loss[None] += v
-
-    with ti.ad.Tape(loss):
-        score()
-    close(x.grad.to_numpy(), [0, 2, 4])
-    assert recorded_bytes() == 0

@@ -10,12 +10,12 @@ from ti_adstack.ir.interpreter import interpret
 from ti_adstack.ir.nodes import TRUE, const
 from ti_adstack.ir.types import F64
 from ti_adstack.ir.verifier import verify
+from ti_adstack.passes.ad.plan import plan_loops
+from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
+from ti_adstack.passes.ad.reverse.sweep import differentiate
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.plan import plan_loops
-from ti_adstack.passes.reverse.stacks import Stack, new_capacity
-from ti_adstack.passes.reverse.sweep import differentiate
 
 TRIPS = 7
 POINT = np.array([[0.3, 0.9, 1.4], [0.8, 0.0, -1.1]])  # x, and w with a zero for the product to meet

@@ -15,8 +15,9 @@ MAY_IMPORT = {
     "ir": BASE,
     "passes": {*BASE, "ir"},
     "capture": {*BASE, "ir"},
-    "host": {*BASE, "ir", "capture", "taichi"},
-    "backends": {*BASE, "ir", "passes", "host", "taichi"},
+    "executor": BASE,
+    "host": {*BASE, "ir", "passes", "capture", "taichi"},
+    "backends": {*BASE, "ir", "executor", "passes", "host", "taichi"},
     "runtime": {*BASE, "ir", "passes", "capture", "host", "backends", "taichi"},
     "reporting": {*BASE, "ir", "passes", "capture", "host", "backends", "runtime", "taichi"},
     "tools": {*BASE, "ir", "passes", "capture", "host", "backends", "runtime", "taichi"},
@@ -55,5 +56,5 @@ def test_a_part_imports_only_those_below_it(part):
 
 
 def test_only_host_uses_taichis_private_names():
-    users = {path.parent for part in PARTS for path, name in names_used(part) if is_private_to_taichi(name)}
-    assert users == {PACKAGE / "host"}
+    users = {part for part in PARTS for path, name in names_used(part) if is_private_to_taichi(name)}
+    assert users == {"host"}

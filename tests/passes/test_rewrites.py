@@ -7,9 +7,9 @@ from small_programs import FOR, SIZE, K, N, W, X, Y, assert_prints, kernel
 from ti_adstack.ir.interpreter import interpret
 from ti_adstack.ir.nodes import Buffer, const, i32
 from ti_adstack.ir.types import F64
-from ti_adstack.passes.cleanup import remove_dead_code
-from ti_adstack.passes.inductions import close_inductions
-from ti_adstack.passes.invariants import hoist_loads
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.inductions import close_inductions
+from ti_adstack.passes.transforms.invariants import hoist_loads
 
 
 def test_a_carried_value_that_feeds_only_itself_is_dead():

@@ -4,11 +4,10 @@
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ti_adstack import limits
-from ti_adstack.capture import stock_survey, trace
+from ti_adstack.capture import trace
 from ti_adstack.capture.expressions import Expressions, Scalars, SharedLocalError
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.ir import recipes
@@ -273,5 +272,4 @@ def _source(node: trace.Repeat, keyword: str, lowering: _Lowering) -> LoopSource
         if variable.name:
             counts[variable.name] = max(count, counts.get(variable.name, 0))
     outer = {variable.name for variable in lowering.outer(node.body.assigned)}
-    survey = functools.partial(stock_survey.survey, lowering.source)
-    return LoopSource(node.where, keyword, counts, frozenset(counts.keys() - outer), survey, node.body)
+    return LoopSource(node.where, keyword, counts, frozenset(counts.keys() - outer), node.body)

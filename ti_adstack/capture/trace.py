@@ -205,7 +205,6 @@ class Trace:
     fields: dict[Buffer, None] = field(default_factory=dict)
     unrepeatable: list[Random | Atomic | CellCall] = field(default_factory=list)
     never_activated: list[Container] = field(default_factory=list)  # by ti.no_activate
-    adds_extrema: bool = False  # it is the first to take an atomic minimum or maximum of some field
     real_call: Location | None = None
     refusal: tuple[str, Location] | None = None  # a construct that not even Taichi's own autodiff handles
 

@@ -99,7 +99,7 @@ def may_take_arrays(kernel: Any) -> bool:
 
 
 def is_taichis_own(kernel: Any) -> bool:
-    return kernel.func.__module__.startswith("taichi.")
+    return (kernel.func.__module__ or "").startswith("taichi.")
 
 
 def calling_line() -> Location | None:

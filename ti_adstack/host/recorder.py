@@ -215,9 +215,6 @@ class Recorder:
     def _atomic(self, operation: str, target: Any, operand: Any) -> trace.Node:
         node = trace.Atomic(operation, self.node(target), self.node(operand))
         self.note_assigned(node.target)
-        for buffer in trace.written_by(node) if operation in ("min", "max") else ():
-            self.trace.adds_extrema |= buffer.type.is_float and operation not in buffer.extrema
-            buffer.extrema |= {operation}
         self.trace.unrepeatable.append(node)
         return node
 

@@ -25,11 +25,10 @@ Beside the scalar operations of `semantics`, these kinds exist. `*index` has one
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ti_adstack.errors import Location
-from ti_adstack.ir.survey import Survey
 from ti_adstack.ir.types import BOOL, I32, Type
 
 Number = int | float
@@ -115,7 +114,6 @@ class Buffer:
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
     container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
-    extrema: frozenset[str] = frozenset()  # "min" and "max", once any kernel has applied that atomic to it
 
     @property
     def structure(self) -> "Buffer | None":
@@ -138,8 +136,7 @@ class LoopSource:
     keyword: str  # "for" or "while"
     assignments: dict[str, int]  # how many statements of the body itself assign each local
     declared: frozenset[str] = frozenset()  # those of the locals that are new on each trip
-    survey: Callable[[], Survey] | None = None  # of the whole kernel, made only when it is asked for
-    key: Hashable = None  # of this loop in the survey
+    key: Hashable = None  # its body in the trace
 
 
 @dataclasses.dataclass(frozen=True)

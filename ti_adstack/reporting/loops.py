@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ti_adstack.host.native import stacks
+from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import LoopSource, Op, Region
 from ti_adstack.options import format_size
 from ti_adstack.passes.analysis import depths
@@ -37,7 +39,7 @@ class Loops:
 
     @property
     def native_stack_size(self) -> int | None:
-        return depths.native_stack_size(self._model.source, self._trips)
+        return stacks.stack_size(self._model.source, survey(self._model.trace), self._trips)
 
     def describe(self) -> list[facts.Loop]:
         return [self._describe(loop) for loop in self._written.values()]
@@ -102,10 +104,10 @@ class Loops:
         sizing = self._usage.sizing
         if not sizing:
             return (None, None) if self._usage.stack_bytes else (0, 0)  # Taichi's own are not split by loop
-        stacks = [stack for stack in sizing.run.variant.scratch if stack.space == "stack" and stack.handle in planned]
-        if stacks and not self._inspection.knows_stack_bytes:
+        own = [stack for stack in sizing.run.variant.scratch if stack.space == "stack" and stack.handle in planned]
+        if own and not self._inspection.knows_stack_bytes:
             return None, None
-        per_thread = sum(scratch.elements(stack, sizing.run.numbers) * stack.type.size for stack in stacks)
+        per_thread = sum(scratch.elements(stack, sizing.run.numbers) * stack.type.size for stack in own)
         return sum(sizing.bytes[op] for op in planned), per_thread
 
     def _native_stack_size_of(self, loop: UserLoop) -> int | None:
@@ -116,7 +118,8 @@ class Loops:
             return self._trips(op) if is_related else 0
 
         outermost = self._written[loop.path[0]].ops[0]
-        return depths.native_stack_size(self._model.source.with_body(Region(ops=[outermost])), trips)
+        alone = self._model.source.with_body(Region(ops=[outermost]))
+        return stacks.stack_size(alone, survey(self._model.trace), trips)
 
 
 def native_reason(foreign: Op | None) -> str:

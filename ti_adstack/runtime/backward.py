@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ti_adstack.errors import UnsupportedError
+from ti_adstack.host.native.adjoint import NativeAdjoint
 from ti_adstack.ir.nodes import Op, Param
-from ti_adstack.passes.reverse.memory import FOLLOWS_STALE_READS
+from ti_adstack.passes.ad.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.runtime import checks, sizing
 from ti_adstack.runtime.instance import Instance
 from ti_adstack.runtime.launch import Launch
 from ti_adstack.runtime.model import Case, Model
-from ti_adstack.runtime.native import NativeAdjoint
 from ti_adstack.runtime.runnable import RUNNING
 from ti_adstack.runtime.sizing import Sizing
 from ti_adstack.runtime.stores import restore_all
@@ -99,7 +99,7 @@ class Backward:
             reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.attr}."
             raise UnsupportedError(reason, model.foreign.where, "Use strategy='auto', which falls back to 'native'.")
         if model.native is None:
-            model.native = NativeAdjoint(instance.kernel, model.source)
+            model.native = NativeAdjoint(instance.kernel, model.trace, model.source)
         checks.check_overwrites(launch, lambda _: True, _NOT_NATIVE)
         trips = source_trips(model, launch.bindings)
         self._native, self.stack_bytes = model.native.prepare(launch.args, trips), model.native.stack_bytes(trips)

@@ -10,7 +10,7 @@ from ti_adstack.errors import AdstackError
 from ti_adstack.host import kernels
 from ti_adstack.host.arrays import Array
 from ti_adstack.ir.nodes import Buffer
-from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.passes.transforms.randomness import SEEDS
 from ti_adstack.runtime import checks
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.instance import Instance

@@ -32,11 +32,6 @@ def check_launch(launch: Launch) -> None:
         if is_sure:
             raise OverwriteError(reason, write.where, fix)
         launch.instance.warn(reason, write.where, fix)
-    for tie in model.ties:
-        reason = "this test for a tie turns on the last bit, which the backward pass may round differently."
-        fix = "Compare with a tolerance, as in ti.abs(a - b) < 1e-5"
-        fix += ", or launch the kernel under a Tape, which records it." if case.can_record_ties else "."
-        launch.instance.warn(reason, tie.where, fix)
     case.is_checked = True
 
 

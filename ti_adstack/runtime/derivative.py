@@ -3,14 +3,14 @@
 import functools
 
 from ti_adstack.ir.nodes import Op, Program
+from ti_adstack.passes.ad.plan import LoopPlan, plan_loops
+from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
+from ti_adstack.passes.ad.reverse.sweep import differentiate
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.counting import Tally, counting_program
-from ti_adstack.passes.plan import LoopPlan, plan_loops
-from ti_adstack.passes.records import Records
-from ti_adstack.passes.reverse.stacks import Stack, new_capacity
-from ti_adstack.passes.reverse.sweep import differentiate
+from ti_adstack.passes.transforms.counting import Tally, counting_program
+from ti_adstack.passes.transforms.records import Records
 from ti_adstack.runtime import notices
 from ti_adstack.runtime.runnable import Context, Runnable
 

@@ -122,9 +122,6 @@ class Dispatcher:
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
         registry, traces = self.registry, frontend.compile_recording(kernel, run_front_end)
         registry.traces.update(traces)
-        if any(trace.adds_extrema for trace in traces.values()):
-            for instance in filter(None, registry.instances.values()):
-                instance.look_for_ties()
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
         registry, runtime = self._registry, kernel.runtime
@@ -151,7 +148,9 @@ class Dispatcher:
         noted = journal and journal.descent and journal.descent.written_by_calls
         try:
             trace = instance.capture(args)
-            may_run_forward = instance.is_ours and (trace.may_differ_on_replay or instance.options.deterministic)
+            may_run_forward = instance.is_ours and (
+                trace.may_differ_on_replay or instance.options.deterministic or instance.options.forward != "taichi"
+            )
             launch = Launch(instance, args) if may_run_forward or isinstance(noted, list) else None
         except AdstackError:
             launch = None

@@ -9,8 +9,8 @@ from ti_adstack.errors import OptionError
 from ti_adstack.host import fields, frontend, kernels, state
 from ti_adstack.ir.nodes import LoopSource, Op, Program
 from ti_adstack.passes.analysis import depths, flow, needs
-from ti_adstack.passes.counting import Tally, counting_program
-from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.passes.transforms.counting import Tally, counting_program
+from ti_adstack.passes.transforms.randomness import SEEDS
 from ti_adstack.runtime import sizing
 from ti_adstack.runtime.backward import Backward, Usage
 from ti_adstack.runtime.dispatch import dispatcher

@@ -69,22 +69,16 @@ class Instance:
             bindings.update(pair for pair in zip(buffer.shape, array.shape, strict=True) if isinstance(pair[0], Param))
         return bindings, found
 
-    def model(self, found: Arrays, repeatable: bool, kept_ties: int = 0) -> Model:
-        """`kept_ties` is zero, or the number of tests for a tie that the plain model has."""
-        key: tuple = (repeatable or self.options.deterministic, kept_ties, True)
+    def model(self, found: Arrays, repeatable: bool) -> Model:
+        key: tuple = (repeatable or self.options.deterministic, True)
         if found:
-            key = (*key[:2], all(array.is_direct for array in found.values()), *_aliases(found))
+            key = (key[0], all(array.is_direct for array in found.values()), *_aliases(found))
         model = self._models.get(key)
         if model is None:
             model = self._models[key] = self._analyse(*key)
         if isinstance(model, AdstackError):
             raise copy.copy(model) from model.__cause__
         return model
-
-    def look_for_ties(self) -> None:
-        for model in self._models.values():
-            if isinstance(model, Model):
-                model.look_for_ties()
 
     def may_write(self, field: Buffer) -> bool:
         if self.trace is None or self.trace.refusal:
@@ -96,16 +90,14 @@ class Instance:
         assert self.trace
         return written_buffers(lower(self.trace).program.body)
 
-    def _analyse(
-        self, repeatable: bool, kept_ties: int, is_direct: bool, *aliases: tuple[Buffer, Buffer]
-    ) -> Model | AdstackError:
+    def _analyse(self, repeatable: bool, is_direct: bool, *aliases: tuple[Buffer, Buffer]) -> Model | AdstackError:
         assert self.trace
         context = Context(self.options, self.device, self.arena, self.trace.check_bounds, is_direct)
         if any(field.handle.tree.destroyed for field in self.trace.fields):
             return AdstackError(f"`{self.name}` uses a field whose SNode tree was destroyed.", self.where)
         try:
             with notices.compiling(self.name, self.where):
-                return Model(self.trace, dict(aliases), repeatable, kept_ties > 0, context)
+                return Model(self.trace, dict(aliases), repeatable, context)
         except Exception as error:
             return _as_ours(error, self)
 

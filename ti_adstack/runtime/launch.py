@@ -10,7 +10,7 @@ from ti_adstack.backends.interface import Memory
 from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays, kernels, state
 from ti_adstack.ir.nodes import Buffer, Op
-from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.passes.transforms.randomness import SEEDS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.instance import Instance
@@ -41,12 +41,13 @@ class Launch:
         self.bindings, self.arrays = instance.bind(args)
         model = instance.model(self.arrays, repeatable)
         self.case = model.case(self.bindings)
-        if taped and model.ties and self.case.can_record_ties:
-            model = instance.model(self.arrays, repeatable, len(model.ties))
-            self.case = model.case(self.bindings)
         recorded = self.case.resolution.recorded if taped and not model.is_native else _NOTHING_RECORDED
         self.derivative: Derivative = model.derivative(recorded)
-        self.runs_forward = model.runs_forward or bool(recorded) or (taped and model.is_slow_for_taichi)
+        self.runs_forward = (
+            model.runs_forward
+            or bool(recorded)
+            or (model.prefers_forward and (not kernels.is_taichis_own(instance.kernel)))
+        )
         if repeatable and not model.foreign and kernels.takes_mutable_values(instance.kernel):
             self.runs_forward = True  # with the numbers as they were, whatever has become of the user's objects
         self.records = recording.NOTHING

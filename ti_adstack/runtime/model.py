@@ -2,18 +2,14 @@
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
-from ti_adstack import limits
 from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
-from ti_adstack.errors import LimitError, UnsupportedError
-from ti_adstack.ir.nodes import Buffer, Op, Param, Program, written_buffers
-from ti_adstack.ir.rewriter import Rewriter
-from ti_adstack.ir.verifier import verify
+from ti_adstack.errors import UnsupportedError
+from ti_adstack.ir.nodes import Buffer, Op, Param, written_buffers
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
@@ -21,36 +17,27 @@ from ti_adstack.passes.analysis.footprint import Footprint, Footprints
 from ti_adstack.passes.analysis.hazards import Hazards
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.analysis.races import Races
-from ti_adstack.passes.atomics import resolve_atomics
-from ti_adstack.passes.cleanup import simplify
-from ti_adstack.passes.inductions import close_inductions
-from ti_adstack.passes.invariants import hoist_loads
-from ti_adstack.passes.promotion import promote_elements
-from ti_adstack.passes.randomness import SEEDS, seed_draws
-from ti_adstack.passes.ties import find_ties, keep_ties, stores_extrema
+from ti_adstack.passes.pipeline import prepare
+from ti_adstack.passes.transforms.randomness import SEEDS
 from ti_adstack.runtime.derivative import Derivative
-from ti_adstack.runtime.runnable import Context, runs_on_llvm
+from ti_adstack.runtime.runnable import Context
 
 # A time step in the arguments makes a case of each step. This many are remembered, for the next rollout.
 _MOST_CASES = 32_768
-_LARGE_KERNEL = 1000  # operations
 
 T = TypeVar("T")
 
 
 class Model:
-    def __init__(
-        self, trace: Trace, aliases: Mapping[Buffer, Buffer], repeatable: bool, keeps_ties: bool, context: Context
-    ) -> None:
+    def __init__(self, trace: Trace, aliases: Mapping[Buffer, Buffer], repeatable: bool, context: Context) -> None:
         """If `repeatable`, running the forward pass again on the same data must give the same result."""
         if trace.refusal:
             construct, where = trace.refusal
             fix = "Move it to a kernel under ti.ad.no_grad, or supply that kernel's gradient with ti.ad.grad_replaced."
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
-        self.context, lowered = context, lower(trace, aliases)
+        self.trace, self.context, lowered = trace, context, lower(trace, aliases)
         self.source, self.returned = lowered.program, lowered.returned
-        self.program, fixes_order = _prepared(self.source, repeatable, context.check_bounds)
-        self.program = keep_ties(self.program) if keeps_ties else self.program
+        self.program, fixes_order = prepare(self.source, repeatable, context.check_bounds)
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self.needed = needs.needed_values(self.activity)
         self.hazards = Hazards(self.activity, self.needed, self.intervals)
@@ -59,8 +46,10 @@ class Model:
         self.counters = [op.body.params[0] for op in ops if op.kind == "loop"]
         self.foreign = next((op for op in ops if op.kind == "foreign"), None)
         self.is_native = bool(self.foreign) or context.options.strategy == "native"
-        has_ties = self.look_for_ties()
-        self.forward_context = _forward_context(context, has_ties or stores_extrema(self.source))
+        backend = "taichi" if context.options.backend == "taichi" else "auto"
+        self.forward_context = dataclasses.replace(
+            context, options=dataclasses.replace(context.options, backend=backend)
+        )
         unrepeatable = (op for op in ops if needs.is_unrepeatable(op) and not self.needed.isdisjoint(op.results))
         self.always_recorded = frozenset(() if self.is_native else (*unrepeatable, *self.hazards.contests))
         self.draws = SEEDS[0] in self.program.params()
@@ -77,19 +66,12 @@ class Model:
         # Taichi aborts on an atomic product that it can turn into a plain one.
         for_taichi = any(op.attr == "mul" for op in self.source.body.walk() if op.kind == "atomic")
         self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint or for_taichi)
-        # Taichi's time to compile a forward pass grows with the square of its size, and ours does not.
-        is_large = len(ops) > _LARGE_KERNEL and not self.is_native and not context.check_bounds
-        self.is_slow_for_taichi = is_large and runs_on_llvm(self.program, self.forward_context)
+        wanted = context.options.forward == "always" or (context.options.forward == "auto" and bool(self.activity.ops))
+        self.prefers_forward = wanted and not self.is_native
         self._params = list(self.intervals.params)
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}
         self._derivatives: dict[frozenset[Op], Derivative] = {}
-
-    def look_for_ties(self) -> bool:
-        """Whether there are any. `ties` gets those that the adjoint would have to decide again."""
-        found = [] if self.is_native else find_ties(self.program)
-        self.ties = [op for op in found if op.results[0] in self.needed]
-        return bool(found)
 
     def case(self, numbers: Mapping[Any, Any]) -> "Case":
         key = self._key(numbers)
@@ -145,13 +127,6 @@ class Case:
         return self._remembered[key]
 
     @functools.cached_property
-    def can_record_ties(self) -> bool:
-        """A record has an entry for every iteration and trip, the inactive cells of a sparse loop included."""
-        intervals = self.intervals
-        nests = (filter(intervals.is_counted, intervals.affine.counters_around(op)) for op in self.model.ties)
-        return sum(math.prod(map(intervals.most_trips, nest)) for nest in nests) <= limits.MAX_RECORDED_TIES
-
-    @functools.cached_property
     def total_trips(self) -> int:
         return sum(self.intervals.most_trips(counter) for counter in self.model.counters)
 
@@ -161,26 +136,6 @@ class Case:
         if self.model.is_native:
             resolution = resolution._replace(recorded=frozenset(), on_entry=frozenset())
         return self.model.footprints.at(self.intervals, resolution)
-
-
-def _prepared(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
-    size = sum(1 for _ in program.body.walk())
-    if size > limits.MAX_OPERATIONS:
-        reason = f"this kernel has {size:,} operations, and the limit is {limits.MAX_OPERATIONS:,}."
-        raise LimitError(
-            reason, program.where, "Turn its ti.static loops into ordinary ones, which need no tuning now."
-        )
-    program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
-    resolved, fixes_order = resolve_atomics(program, repeatable)
-    program = resolved if resolved is program else simplify(resolved)
-    return verify(seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))), fixes_order
-
-
-def _forward_context(context: Context, rounds_like_taichi: bool) -> Context:
-    """The choice of the LLVM back end is about adjoints. It does not stop a forward pass that prints."""
-    backend = "taichi" if rounds_like_taichi or context.options.backend == "taichi" else "auto"
-    options = dataclasses.replace(context.options, backend=backend)
-    return dataclasses.replace(context, options=options, rounds_like_taichi=rounds_like_taichi)
 
 
 def _sums_floats(op: Op) -> bool:

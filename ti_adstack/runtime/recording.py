@@ -8,7 +8,7 @@ from ti_adstack.backends.interface import Memory
 from ti_adstack.errors import BudgetError
 from ti_adstack.ir.nodes import Buffer, Param, Value
 from ti_adstack.options import format_size
-from ti_adstack.passes.records import FIRST_RUN
+from ti_adstack.passes.transforms.records import FIRST_RUN
 from ti_adstack.runtime import scratch, stores
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.model import Case

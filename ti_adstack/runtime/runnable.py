@@ -12,9 +12,9 @@ from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program
 from ti_adstack.ir.verifier import verify
 from ti_adstack.options import Options
-from ti_adstack.passes.accumulation import apply_schedule, sums_to_memory
-from ti_adstack.passes.faults import STATUS, lower_checks
-from ti_adstack.passes.schedule import Machine, Scheduler
+from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
+from ti_adstack.passes.transforms.faults import STATUS, lower_checks
+from ti_adstack.passes.transforms.schedule import Machine, Scheduler
 from ti_adstack.runtime import notices, scratch
 
 # Our code runs without the GIL, and all launches share the scratch memory. Hold this to run, and to read the results.
@@ -37,7 +37,6 @@ class Context:
     arena: scratch.Arena
     check_bounds: bool
     has_direct_arrays: bool
-    rounds_like_taichi: bool = False  # for a forward pass whose bits must be those of the user's other kernels
 
 
 class Runnable:
@@ -162,4 +161,4 @@ def _executable(program: Program, backend: str, context: Context) -> Executable:
         return LlvmExecutable(program, context.device.threads, context.options.deterministic)
     from ti_adstack.backends.taichi.executable import TaichiExecutable
 
-    return TaichiExecutable(program, context.device, context.options.deterministic, context.rounds_like_taichi)
+    return TaichiExecutable(program, context.device, context.options.deterministic)

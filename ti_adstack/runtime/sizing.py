@@ -9,7 +9,7 @@ from ti_adstack import limits
 from ti_adstack.errors import BudgetError, LimitError
 from ti_adstack.ir.nodes import Op, Param
 from ti_adstack.options import format_size
-from ti_adstack.passes.faults import ENDLESS
+from ti_adstack.passes.transforms.faults import ENDLESS
 from ti_adstack.runtime.derivative import Derivative
 from ti_adstack.runtime.runnable import Run
 

@@ -6,7 +6,7 @@ from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Value, const, i32
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32, I64
-from ti_adstack.passes.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
 def flatten_addresses(program: Program) -> Program:

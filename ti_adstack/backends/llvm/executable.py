@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ti_adstack.backends.interface import Bindings
-from ti_adstack.backends.llvm import jit, threads
 from ti_adstack.backends.llvm.addressing import flatten_addresses
 from ti_adstack.backends.llvm.frame import POOL, RUN_POOL
 from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
+from ti_adstack.executor import jit, threads
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program
 from ti_adstack.ir.types import F16

@@ -9,18 +9,14 @@ from ti_adstack.backends.taichi.settings import settings_for
 from ti_adstack.backends.taichi.signature import Getter
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.backends.taichi.tasks import KernelWriter
-from ti_adstack.host import state
 from ti_adstack.host.generated import GeneratedKernel, KernelSource
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program
-from ti_adstack.passes.ties import multiply_by_reciprocals
 
 
 class TaichiExecutable:
-    def __init__(self, program: Program, device: Device, deterministic: bool, rounds_like_taichi: bool = False) -> None:
-        settings = self._settings = settings_for(program, rounds_like_taichi)
-        if settings["fast_math"] and state.config().advanced_optimization and not settings["advanced_optimization"]:
-            program = multiply_by_reciprocals(program)
+    def __init__(self, program: Program, device: Device, deterministic: bool) -> None:
+        self._settings = settings_for(program)
         self._program, self._deterministic = program, deterministic
         self._stacks = StackLayout(program, device)
         self._kernel: GeneratedKernel | None = None

@@ -3,14 +3,13 @@
 from typing import Any
 
 from ti_adstack.backends.taichi.tasks import needs_worker
-from ti_adstack.host import state
 from ti_adstack.ir.nodes import Program
 
 _LARGE_PROGRAM = 600  # operations
 _WARP = 32  # `Device.threads` counts one for each block of Taichi's grid
 
 
-def settings_for(program: Program, rounds_like_taichi: bool) -> dict[str, Any]:
+def settings_for(program: Program) -> dict[str, Any]:
     ops = list(program.body.walk())
     is_large = len(ops) > _LARGE_PROGRAM or any(op.kind == "svd" for op in ops)
     # Taichi would reuse the look-up of a cell from before it was activated.
@@ -26,10 +25,6 @@ def settings_for(program: Program, rounds_like_taichi: bool) -> dict[str, Any]:
         "cache_loop_invariant_global_vars": False,
         "make_thread_local": False,
     }
-    if rounds_like_taichi:
-        # The user's own settings stand, since both change how arithmetic is rounded.
-        settings["fast_math"] = state.config().fast_math
-        settings["advanced_optimization"] = state.config().advanced_optimization and not changes_cells
     if any(op.kind == "parallel" and op.attr.cells and needs_worker(op) for op in ops):
         # Keeps ti.global_thread_idx() below the device's count of threads.
         return {**settings, "default_gpu_block_dim": _WARP}

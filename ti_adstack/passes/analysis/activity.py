@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ti_adstack.ir.nodes import Op, Program, Value
-from ti_adstack.passes import derivatives
+from ti_adstack.passes.ad import rules
 from ti_adstack.passes.analysis import flow
 
 
@@ -16,7 +16,7 @@ def differentiable_sources(value: Value) -> Sequence[Value]:
         return () if value.is_param else op.args[: -len(op.results)]
     if op.regions or op.kind == "keep":
         return flow.data_sources(value)
-    return [operand for _, operand in derivatives.differentiable_operands(op)]
+    return [operand for _, operand in rules.differentiable_operands(op)]
 
 
 class Activity:

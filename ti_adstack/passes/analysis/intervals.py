@@ -8,7 +8,7 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Param, Value
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.affine import Affine
-from ti_adstack.passes.randomness import SEEDS
+from ti_adstack.passes.transforms.randomness import SEEDS
 
 Interval = tuple[int, int]  # both ends included
 

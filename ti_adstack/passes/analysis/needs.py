@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ti_adstack.ir.nodes import Op, Value
-from ti_adstack.passes import derivatives
+from ti_adstack.passes.ad import rules
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import Activity
 
@@ -48,6 +48,6 @@ def _demands(ops: Iterable[Op], activity: Activity) -> Iterable[Value]:
             yield from flow.controls(op)
         elif op.buffer:
             yield from op.args if op.kind == "cell" else op.indices
-        for position, operand in derivatives.differentiable_operands(op):
+        for position, operand in rules.differentiable_operands(op):
             if operand in activity.values:
-                yield from derivatives.values_read(op, position)
+                yield from rules.values_read(op, position)

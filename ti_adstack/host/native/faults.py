@@ -7,10 +7,10 @@ It leaves out what depends on the data, such as a NaN from an operand that is no
 from collections.abc import Iterator
 
 from ti_adstack.errors import Location, UnsupportedError
+from ti_adstack.host.native.findings import Pattern, Survey
 from ti_adstack.ir.nodes import Op, Program, Value
-from ti_adstack.ir.survey import Pattern, Survey
 from ti_adstack.ir.types import BOOL
-from ti_adstack.passes.analysis import depths, flow
+from ti_adstack.passes.analysis import flow
 
 _UNROLL = "unroll the inner loop with ti.static"
 _SPLIT = "split the kernel in two"
@@ -63,7 +63,7 @@ _OPERATIONS = {
 }
 
 
-def faults(program: Program) -> Iterator[UnsupportedError]:
+def faults(program: Program, survey: Survey) -> Iterator[UnsupportedError]:
     """For a program straight from `lower`."""
     yield from _at_top_level(program)
     ops = list(program.body.walk())
@@ -71,11 +71,6 @@ def faults(program: Program) -> Iterator[UnsupportedError]:
     # The iteration inside a decomposition may be full of faults of its own, so its calls go first.
     for op in sorted(ops, key=lambda op: op.kind != "svd"):
         yield from _of_operation(op, live)
-    if survey := depths.survey_of(program):
-        yield from surveyed_faults(survey)
-
-
-def surveyed_faults(survey: Survey) -> Iterator[UnsupportedError]:
     for pattern, where, operation in survey.findings:
         reason, remedy = _PATTERNS[pattern]
         yield fault(reason.format(operation), where, remedy)

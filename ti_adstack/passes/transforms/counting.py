@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Buffer, Op, Program, Value, i32
 from ti_adstack.ir.types import I32
-from ti_adstack.passes.cleanup import remove_dead_code
-from ti_adstack.passes.replay import Replay, copy_counting
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.replay import Replay, copy_counting
 
 
 class Tally:

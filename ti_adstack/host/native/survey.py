@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from ti_adstack.capture import trace
-from ti_adstack.capture.stock_walk import Walk
-from ti_adstack.ir.survey import Finding, Pattern, Survey
+from ti_adstack.host.native.findings import Finding, Pattern, Survey
+from ti_adstack.host.native.walk import Walk
 
 _surveys: weakref.WeakKeyDictionary[trace.Trace, Survey] = weakref.WeakKeyDictionary()
 

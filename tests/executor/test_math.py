@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from ti_adstack.backends.llvm import jit
+from ti_adstack.executor import jit
 
 # Name -> the reference and the bound in ulp that csrc/math.cpp states.
 FUNCTIONS = {

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ti_adstack.capture import stock_survey
+from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import LimitError, UnsupportedError
-from ti_adstack.host import frontend, kernels, state, stock
+from ti_adstack.host import kernels, state
+from ti_adstack.host.native import compiling, faults, stacks
+from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import Buffer, Program, written_buffers
-from ti_adstack.passes.analysis import depths, stock_faults
 from ti_adstack.passes.analysis.depths import Trips
 
 # The rest of a thread's stack is for the kernel's other locals and for its callers.
@@ -20,12 +21,12 @@ _FIX = 'Use a strategy other than "native" if the kernel allows one, or move tri
 class NativeAdjoint:
     """Of one instantiation of a kernel. `program` comes straight from `lower`."""
 
-    def __init__(self, kernel: Any, program: Program) -> None:
-        for fault in stock_faults.faults(program):
+    def __init__(self, kernel: Any, trace: Trace, program: Program) -> None:
+        self._survey = survey(trace)
+        for fault in faults.faults(program, self._survey):
             raise fault
         self._kernel, self._program = kernel, program
         self._compiled: dict[int, Any] = {}
-        self._size_without_loops: int | None = None
 
     @property
     def rewritten(self) -> list[Buffer]:
@@ -34,12 +35,13 @@ class NativeAdjoint:
 
     def stack_bytes(self, trips: Trips) -> int:
         """An estimate from above, for all the threads that can be live at once. 0 if the size has no bound."""
-        size = depths.native_stack_size(self._program, trips)
+        size = stacks.stack_size(self._program, self._survey, trips)
         return self._thread_bytes(_rounded_up(size)) * state.device().threads if size else 0
 
     def prepare(self, args: tuple, trips: Trips) -> Callable[[], None]:
         """Check and compile. Only the function that comes back touches a gradient."""
-        size = self._checked_size(trips) or self._loop_free_size(args)
+        # With no loop at all, unrolled branches can still overrun the default stack.
+        size = self._checked_size(trips) or _rounded_up(stacks.stack_size_for(self._survey.pushes_outside_loops))
         # A larger size serves as well, and spares a compilation.
         size = min((known for known in self._compiled if known >= size), default=size)
         if size not in self._compiled:
@@ -47,19 +49,19 @@ class NativeAdjoint:
         return functools.partial(_launch, self._compiled[size], args)
 
     def _checked_size(self, trips: Trips) -> int:
-        size = depths.native_stack_size(self._program, trips)
+        size = stacks.stack_size(self._program, self._survey, trips)
         if size is None:
-            loop = next(loop for loop, runs in depths.stacked_loops(self._program, trips) if runs is None)
+            loop = next(loop for loop, runs in stacks.stacked_loops(self._program, self._survey, trips) if runs is None)
             raise UnsupportedError(
                 "Taichi's own autodiff needs a bound on the trips of this loop, and they depend on data.",
                 loop.source.where,
                 'Use a strategy other than "native" if the kernel allows one, or cap the count with ti.min(count, n).',
             )
-        room = int(stock.thread_stack_bytes() * _USABLE_SHARE)
+        room = int(compiling.thread_stack_bytes() * _USABLE_SHARE)
         if self._thread_bytes(size) <= room:
             has_room_to_spare = size and self._thread_bytes(_rounded_up(size)) <= room // 2
             return _rounded_up(size) if has_room_to_spare else size
-        loop, _ = max(depths.stacked_loops(self._program, trips), key=lambda found: found[1] or 0)
+        loop, _ = max(stacks.stacked_loops(self._program, self._survey, trips), key=lambda found: found[1] or 0)
         raise LimitError(
             f"Taichi's own autodiff needs stacks of {size:,} entries for this loop. They would take about "
             f"{self._thread_bytes(size):,} bytes, and a thread has {room:,}.",
@@ -67,26 +69,17 @@ class NativeAdjoint:
             _FIX,
         )
 
-    def _loop_free_size(self, args: tuple) -> int:
-        """Unrolled branches overrun the default stack too. Only a loop carries a survey, so this takes one."""
-        if self._size_without_loops is None:
-            survey = stock_survey.survey(frontend.capture(self._kernel, args))
-            for fault in stock_faults.surveyed_faults(survey):
-                raise fault
-            self._size_without_loops = _rounded_up(depths.stack_size_for(survey.pushes_outside_loops))
-        return self._size_without_loops
-
     def _thread_bytes(self, size: int) -> int:
         return size * self._entry_bytes
 
     @functools.cached_property
     def _entry_bytes(self) -> int:
-        return depths.native_entry_bytes(self._program)
+        return stacks.entry_bytes(self._program, self._survey)
 
     def _compile(self, args: tuple, size: int) -> Any:
         try:
-            return stock.compile_adjoint(self._kernel, args, size)
-        except stock.CompileErrors as error:
+            return compiling.compile_adjoint(self._kernel, args, size)
+        except compiling.CompileErrors as error:
             message = str(error).strip().partition("\n")[0]
             foreign = next((op for op in self._program.body.walk() if op.kind == "foreign"), None)
             construct, where = (foreign.attr, foreign.where) if foreign else ("this kernel", self._program.where)

@@ -13,9 +13,11 @@ import taichi as ti
 from ti_adstack.capture.lowering import lower
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.host import frontend
+from ti_adstack.host.native import stacks
+from ti_adstack.host.native.adjoint import NativeAdjoint
+from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import Const
 from ti_adstack.passes.analysis import depths
-from ti_adstack.runtime.native import NativeAdjoint
 
 HEADER = """
 import taichi as ti
@@ -53,8 +55,14 @@ def write_kernel(folder, body, name="case"):
     return str(path)
 
 
-def program_of(kernel):
-    return lower(frontend.capture(kernel._primal, (1,))).program
+def captured(kernel):
+    trace = frontend.capture(kernel._primal, (1,))
+    return kernel._primal, trace, lower(trace).program
+
+
+def stack_size(built, trips):
+    _, trace, program = built
+    return stacks.stack_size(program, survey(trace), trips)
 
 
 def trips_with(n):
@@ -66,7 +74,7 @@ def gradient_errors(path, lengths):
     case = runpy.run_path(path)
     x, y, kernel = case["x"], case["y"], case["kernel"]
     case["small"].from_numpy(np.arange(1, 5, dtype=np.int32))
-    adjoint = NativeAdjoint(kernel._primal, program_of(kernel))
+    adjoint = NativeAdjoint(*captured(kernel))
     point, direction = np.random.default_rng(0).uniform(0.3, 1.1, (2, 2, 4))
 
     def loss(step, n):
@@ -95,7 +103,7 @@ def taichi():
 def build(taichi, tmp_path):
     def kernel_and_program(body):
         kernel = runpy.run_path(write_kernel(tmp_path, body))["kernel"]
-        return kernel._primal, program_of(kernel)
+        return captured(kernel)
 
     return kernel_and_program
 
@@ -150,20 +158,22 @@ def test_the_computed_size_gives_right_gradients(tmp_path):
 
 
 def test_depths_and_size_follow_the_nest(build):
-    _, program = build(NESTED)
+    *_, program = built = build(NESTED)
     outer, inner = depths.chain_depths(program, trips_with(10)).values()
     assert (outer, inner) == ({"s": 200}, {"s": 20})
-    assert 202 <= depths.native_stack_size(program, trips_with(10)) <= 301
+    assert 202 <= stack_size(built, trips_with(10)) <= 301
     assert list(depths.chain_depths(program, trips_with(None)).values()) == [{"s": None}] * 2
-    assert depths.native_stack_size(program, trips_with(None)) is None
+    assert stack_size(built, trips_with(None)) is None
 
 
 def test_an_ndrange_is_one_loop_and_a_local_of_a_trip_has_no_chain(build):
-    _, program = build("for j in range(n):\n    s = 0.0\n    for a, b in ti.ndrange(3, 4):\n        s += x[i, b]")
+    *_, program = built = build(
+        "for j in range(n):\n    s = 0.0\n    for a, b in ti.ndrange(3, 4):\n        s += x[i, b]"
+    )
     assert list(depths.chain_depths(program, trips_with(None)).values()) == [{}, {"s": 12}]
     # Taichi empties the stacks on each trip of the outer loop, so its length does not matter.
-    assert 15 <= depths.native_stack_size(program, trips_with(None)) < 64
-    assert depths.native_stack_size(build("y[i] = x[i, 0] ** 2")[1], trips_with(None)) == 0
+    assert 15 <= stack_size(built, trips_with(None)) < 64
+    assert stack_size(build("y[i] = x[i, 0] ** 2"), trips_with(None)) == 0
 
 
 @pytest.mark.parametrize(("n", "error", "reason"), [(None, UnsupportedError, "bound"), (10**4, LimitError, "bytes")])
@@ -212,6 +222,7 @@ REFUSED = [
     ("atomic max", "ti.atomic_max(y[0], x[i, 0])  # here"),
     ("atomic returned", "k = ti.atomic_add(count[0], 1)  # here\ny[i] = x[i, k]"),
     ("beside", "for i in range(2):\n    y[0] += x[i, 0]\ny[1] = y[0] ** 2  # here"),
+    ("continue", "if i > 0:\n    continue  # here\ny[i] = x[i, 0]"),
     ("serial", "ti.loop_config(serialize=True)\nfor i in range(3):  # here\n    t[0, i + 1] = t[0, i] ** 2"),
 ]
 
@@ -223,16 +234,9 @@ def test_a_pattern_that_taichi_fails_on_names_its_line(build, reason, body):
     assert caught.value.where.text.endswith("# here")
 
 
-@pytest.mark.parametrize(
-    ("reason", "body"),
-    [
-        ("ti.get_addr", "y[i] = x[i, 0] * (ti.get_addr(y, [i]) > 0)  # here"),
-        ("continue", "if i > 0:\n    continue  # here\ny[i] = x[i, 0]"),
-    ],
-)
-def test_what_shows_only_when_compiling_names_its_line(build, reason, body):
-    adjoint = NativeAdjoint(*build(body))
-    with pytest.raises(UnsupportedError, match=reason) as caught:
+def test_what_shows_only_when_compiling_names_its_line(build):
+    adjoint = NativeAdjoint(*build("y[i] = x[i, 0] * (ti.get_addr(y, [i]) > 0)  # here"))
+    with pytest.raises(UnsupportedError, match=r"ti\.get_addr") as caught:
         adjoint.prepare((1,), trips_with(1))
     assert caught.value.where.text.endswith("# here")
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ti_adstack.backends.llvm import jit
+from ti_adstack.executor import jit
 
 MASKED = """
 declare <16 x float> @llvm.masked.load.v16f32.p0v16f32(<16 x float>*, i32, <16 x i1>, <16 x float>)

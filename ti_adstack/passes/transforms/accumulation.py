@@ -7,7 +7,7 @@ from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Buffer, Loop, Op, Parallel, Program, Value, const, i32
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL, F32, F64, I32
-from ti_adstack.passes.schedule import Choice, Mode, Scheduler, Target
+from ti_adstack.passes.transforms.schedule import Choice, Mode, Scheduler, Target
 
 _MOST_WARP_SUMS = 32  # in one loop, since each is dozens of statements for Taichi to compile
 

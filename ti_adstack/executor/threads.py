@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 
-from ti_adstack.backends.llvm import jit
+from ti_adstack.executor import jit
 
 
 class _State(ctypes.Structure):

@@ -3,7 +3,7 @@
 Before differentiating, Taichi forwards stores to loads and hoists invariant arithmetic. Inside a loop it then gives
 a stack to some results of arithmetic and of global loads, and to locals that are loaded and later stored. The adjoint
 sees any other value as the last trip left it. Each such read is noted as a `Doubt`, which matters only if its region
-turns out to be replayed; `stock_survey` decides that.
+turns out to be replayed; `survey` decides that.
 """
 
 import dataclasses
@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from ti_adstack.capture import trace
 from ti_adstack.errors import Location
+from ti_adstack.host.native.findings import Finding, Pattern
 from ti_adstack.ir.nodes import Buffer, Const
-from ti_adstack.ir.survey import Finding, Pattern
 from ti_adstack.ir.types import I32, Type
 
 Nest = tuple[trace.Body, ...]  # loop bodies and arms, outermost first

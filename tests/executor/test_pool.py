@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.backends.llvm import jit, threads
+from ti_adstack.executor import jit, threads
 
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)
 Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)

@@ -10,7 +10,7 @@ from ti_adstack.errors import Location
 
 
 class Pattern(enum.Enum):
-    """What Taichi refuses or gets wrong. `passes.analysis.stock_faults` explains each."""
+    """What Taichi refuses or gets wrong. `faults` explains each."""
 
     WHILE = enum.auto()
     JUMP = enum.auto()

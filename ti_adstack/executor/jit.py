@@ -12,8 +12,8 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from ti_adstack.backends.llvm import cache
 from ti_adstack.errors import OptionError
+from ti_adstack.executor import cache
 
 _BITCODE = Path(__file__).with_name("bitcode")
 _library_numbers = itertools.count()

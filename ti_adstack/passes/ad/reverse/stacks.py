@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Buffer, Const, Fault, Loop, Op, Param, Value, const, i32
 from ti_adstack.ir.types import I32
-from ti_adstack.passes.replay import copy_counting
-from ti_adstack.passes.reverse.totals import Totals
+from ti_adstack.passes.ad.reverse.totals import Totals
+from ti_adstack.passes.transforms.replay import copy_counting
 
 if TYPE_CHECKING:
-    from ti_adstack.passes.reverse.sweep import Sweep
+    from ti_adstack.passes.ad.reverse.sweep import Sweep
 
 _OUTGROWN = Fault("limit", "this loop ran more trips in the backward pass than were counted for it.")
 

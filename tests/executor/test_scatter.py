@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ti_adstack.backends.llvm import jit
+from ti_adstack.executor import jit
 
 ELEMENTS = {"f32": ("float", np.float32), "f64": ("double", np.float64)}
 OFFSETS = {"i32": np.int32, "i64": np.int64}

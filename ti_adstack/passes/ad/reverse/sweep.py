@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import Fault, Op, Program, Region, Value, const, free_values
 from ti_adstack.ir.types import F64, Type
-from ti_adstack.passes import derivatives
+from ti_adstack.passes.ad import rules
+from ti_adstack.passes.ad.plan import LoopPlan
+from ti_adstack.passes.ad.reverse import decompositions, memory, reductions
+from ti_adstack.passes.ad.reverse.stacks import Stack, StackedLoop
 from ti_adstack.passes.analysis.activity import Activity
-from ti_adstack.passes.cleanup import simplify
-from ti_adstack.passes.plan import LoopPlan
-from ti_adstack.passes.replay import Replay
-from ti_adstack.passes.reverse import decompositions, memory, reductions
-from ti_adstack.passes.reverse.stacks import Stack, StackedLoop
+from ti_adstack.passes.transforms.cleanup import simplify
+from ti_adstack.passes.transforms.replay import Replay
 
 Adjoints = dict[Value, Value]  # a value that is missing has a zero adjoint
 
@@ -95,12 +95,12 @@ class Sweep:
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
             return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
-        assert op.kind in derivatives.RULES, f"`{op.kind}` carries a gradient and has no rule"
+        assert op.kind in rules.RULES, f"`{op.kind}` carries a gradient and has no rule"
         values = self.primal.map([*op.args, *op.results])
         return [
             (operand, rule(self.b, seeds[0], *values))
-            for position, operand in derivatives.differentiable_operands(op)
-            if operand in self.activity.values and (rule := derivatives.RULES[op.kind][position])
+            for position, operand in rules.differentiable_operands(op)
+            if operand in self.activity.values and (rule := rules.RULES[op.kind][position])
         ]
 
     def nested(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:

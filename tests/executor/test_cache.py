@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from ti_adstack.backends.llvm import cache
+from ti_adstack.executor import cache
 
 
 def entries(folder):

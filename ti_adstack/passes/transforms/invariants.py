@@ -10,7 +10,7 @@ from ti_adstack.ir.nodes import TRUE, Op, Program, Value, const
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
 def hoist_loads(program: Program) -> Program:

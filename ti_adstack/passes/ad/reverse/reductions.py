@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Op, Value, const, i32
+from ti_adstack.passes.ad.reverse.totals import Totals
 from ti_adstack.passes.analysis.recurrences import Slope
-from ti_adstack.passes.faults import ENDLESS
-from ti_adstack.passes.reverse.totals import Totals
+from ti_adstack.passes.transforms.faults import ENDLESS
 
 if TYPE_CHECKING:
-    from ti_adstack.passes.reverse.sweep import Sweep
+    from ti_adstack.passes.ad.reverse.sweep import Sweep
 
 
 class _Later(NamedTuple):

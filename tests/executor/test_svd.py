@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.backends.llvm import jit
+from ti_adstack.executor import jit
 
 TYPES = {"f32": ("float", np.float32, ti.f32, 5, 2e-4), "f64": ("double", np.float64, ti.f64, 8, 1e-9)}
 

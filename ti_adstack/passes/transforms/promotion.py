@@ -15,7 +15,7 @@ from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis import accesses, dependence
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.cleanup import simplify
+from ti_adstack.passes.transforms.cleanup import simplify
 
 Element = tuple[Buffer, tuple[Value, ...]]
 

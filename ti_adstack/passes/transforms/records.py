@@ -13,10 +13,10 @@ from ti_adstack.ir.types import BOOL, I32
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.hazards import is_contest
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.cleanup import remove_dead_code
-from ti_adstack.passes.counting import Tally
-from ti_adstack.passes.faults import ENDLESS
-from ti_adstack.passes.replay import copy_counting
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.counting import Tally
+from ti_adstack.passes.transforms.faults import ENDLESS
+from ti_adstack.passes.transforms.replay import copy_counting
 
 # Zero when a launch is run again, so that it prints only once.
 FIRST_RUN = Param(I32, "first_run")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ti_adstack.ir.nodes import Const, Op, Value, const
 
 if TYPE_CHECKING:
-    from ti_adstack.passes.reverse.sweep import Sweep
+    from ti_adstack.passes.ad.reverse.sweep import Sweep
 
 # So few terms lose no more than a unit in the sixth digit when they are added in f32.
 _FEW_TRIPS = 16

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ti_adstack.ir.nodes import FALSE, TRUE, Op, Program, Value, defined_by
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis.activity import Activity
-from ti_adstack.passes.cleanup import remove_dead_code
+from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
 def close_inductions(program: Program) -> Program:
