@@ -15,7 +15,9 @@ from ti_adstack.errors import Location
 from ti_adstack.host import state
 from ti_adstack.ir import semantics
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Const, Parallel, Param, Program, const, i32
+from ti_adstack.ir.nodes import Buffer, Const, Param, Program, Space, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Parallel, Scalar
 from ti_adstack.ir.types import BOOL, BY_NAME, F16, I32
 
 UNARY = {"neg", "abs", "not", "popcnt", "clz", "sqrt", "floor", "ceil", "round", "detach"}
@@ -42,18 +44,18 @@ def samples(type):
 
 def cases(type, partners):
     """Each is a kind, its operands and the type of its result."""
-    for kind in sorted(semantics.SCALAR):
+    for kind in Operator:
         if semantics.accepts(kind, type):
             result = BOOL if kind in semantics.COMPARISONS else type
             yield kind, [FIRST] if kind in UNARY else [FIRST, SECOND], result
             if kind in WITH_SPECIAL_CONSTANTS:
                 yield from ((kind, [FIRST, const(type, number)], result) for number in (-1, 7, 8))
     for other in partners:
-        yield "cast", [FIRST], other
+        yield Operator.CAST, [FIRST], other
         if other.bits == type.bits and other is not type:
-            yield "bitcast", [FIRST], other
+            yield Operator.BITCAST, [FIRST], other
     for number in samples(type):
-        yield "select", [FIRST, const(type, number), SECOND], type
+        yield Operator.SELECT, [FIRST, const(type, number), SECOND], type
 
 
 def is_defined(kind, type, result, operands):
@@ -68,17 +70,17 @@ def is_defined(kind, type, result, operands):
 def run_cases(make_executable, type, all_cases):
     pairs = np.array(list(itertools.product(samples(type), repeat=2)), type.numpy)
     count, columns, workers = Param(I32, "count"), Param(I32, "columns"), Param(I32, "workers")
-    inputs = Buffer("inputs", type, (count, i32(2)), "array")
-    outputs = {result: Buffer("outputs", result, (count, columns), "array") for _, _, result in all_cases}
+    inputs = Buffer("inputs", type, (count, i32(2)), Space.ARRAY)
+    outputs = {result: Buffer("outputs", result, (count, columns), Space.ARRAY) for _, _, result in all_cases}
     b = Builder()
 
     def body(i):
         loaded = {name: b.load(inputs, [i, i32(k)]) for k, name in enumerate((FIRST, SECOND))}
         for column, (kind, operands, result) in enumerate(all_cases):
             args = [loaded.get(operand, operand) for operand in operands]
-            if kind == "select":
+            if kind is Operator.SELECT:
                 args[0] = b.cast(args[0], BOOL)
-            b.store(outputs[result], [i, i32(column)], b.op(kind, args, [result])[0])
+            b.store(outputs[result], [i, i32(column)], b.op(Scalar(kind), args, [result])[0])
         return ()
 
     b.parallel([count], body, Parallel(workers=workers))

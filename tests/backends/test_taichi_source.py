@@ -15,7 +15,9 @@ from ti_adstack.errors import LimitError, Location
 from ti_adstack.host import fields, state
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.interpreter import interpret
-from ti_adstack.ir.nodes import TRUE, Buffer, Cell, Const, Loop, Parallel, Param, Program, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Const, Param, Program, Space, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Cell, CellAction, Loop, Parallel, Print, Worker
 from ti_adstack.ir.types import BOOL, F32, F64, I32
 
 N, WORKERS, CAPACITY = (Param(I32, name) for name in ("n", "workers", "capacity"))
@@ -36,7 +38,7 @@ def device(request):
 
 
 def vector(name, type=F32):
-    return Buffer(name, type, (N,), "array")
+    return Buffer(name, type, (N,), Space.ARRAY)
 
 
 def executable_of(b, device=None, name="kernel"):
@@ -49,7 +51,7 @@ def launch(b, arrays, numbers, device=None):
     offsets, sizes = {}, {}
     for buffer in dict.fromkeys(op.buffer for op in b.finish().walk() if op.buffer and not op.buffer.is_users):
         size = math.prod(x.value if isinstance(x, Const) else numbers[x] for x in buffer.shape)
-        size *= executable.threads_of(buffer, numbers) if buffer.space == "stack" else 1
+        size *= executable.threads_of(buffer, numbers) if buffer.space is Space.STACK else 1
         offsets[buffer] = sizes.get(pool_of(buffer), 0) + 3
         sizes[pool_of(buffer)] = offsets[buffer] + size
     pools = {pool: np.zeros(size, pool[1].numpy) for pool, size in sizes.items()}
@@ -66,8 +68,8 @@ def assert_matches_interpreter(b, arrays, numbers, device=None):
         np.testing.assert_array_equal(array, expected[buffer], err_msg=buffer.name)
 
 
-def each(b, extents, body, attr=SHARED):
-    b.parallel(extents, lambda *index: body(*index) or (), attr)
+def each(b, extents, body, like=SHARED):
+    b.parallel(extents, lambda *index: body(*index) or (), like)
 
 
 def test_source_keeps_names_and_quotes_lines(tmp_path):
@@ -77,9 +79,9 @@ def test_source_keeps_names_and_quotes_lines(tmp_path):
 
     def body(i):
         i.name = "i"
-        speed = b("mul", b("add", b.load(x, [i]), 1), 2)
+        speed = b.mul(b.add(b.load(x, [i]), 1), 2)
         speed.name, b.where = "speed", Location(str(file), 2)
-        b.accumulate(y, [i], b("sub", speed, b("sub", b.cast(i, F32), speed)), exclusive=True)
+        b.accumulate(y, [i], b.sub(speed, b.sub(b.cast(i, F32), speed)), exclusive=True)
 
     each(b, [N], body)
     lines = [line.strip() for line in executable_of(b).source().splitlines()]
@@ -99,12 +101,12 @@ def test_users_text_stays_text(text, capfd, monkeypatch):
     b, x, factor = Builder(Location(f"<{text}>", 1)), vector(text), Param(F32, text)
 
     def body(i):
-        value = b("scale", b.load(x, [i]), factor)
+        value = b.scale(b.load(x, [i]), factor)
         i.name = value.name = text
         b.store(x, [i], value)
 
     each(b, [N], body)
-    b.op("print", [], attr=((text, None), ("\n", None)))
+    b.op(Print(((text, None), ("\n", None))), [])
     executable, array = executable_of(b, name=text), np.ones(2, np.float32)
     assert "boom" not in {node.id for node in ast.walk(ast.parse(executable.source())) if isinstance(node, ast.Name)}
     executable({N: 2, WORKERS: 1, factor: 3.0, x: Memory(array)})
@@ -115,32 +117,32 @@ def test_users_text_stays_text(text, capfd, monkeypatch):
 def test_print_keeps_formats_and_shapes(capfd):
     b, x = Builder(), Param(F32, "x")
     pieces = (("x=", None), ((), ".2f"), ((2,), None), ((2, 1), None), ("\n", None))
-    b.op("print", [x, N, i32(2), i32(3), N], attr=pieces)
+    b.op(Print(pieces), [x, N, i32(2), i32(3), N])
     launch(b, {}, {x: 0.5, N: 7})
     assert capfd.readouterr().out.endswith("x=0.50[7, 2][[3], [7]]\n")
 
 
 def test_a_load_is_not_moved_past_a_store():
     b, x = Builder(), vector("x")
-    first, second = (b("neg", b.load(x, [i32(k)])) for k in range(2))
+    first, second = (b.neg(b.load(x, [i32(k)])) for k in range(2))
     b.store(x, [i32(0)], second)
     b.store(x, [i32(1)], first)
     assert_matches_interpreter(b, {x: np.float32([1, 2])}, {N: 2})
 
 
-@pytest.mark.parametrize("attr", [Loop(), Loop(guarded=True), Loop(reverse=True), Loop(guarded=True, reverse=True)])
-def test_top_level_loops_are_serial_and_assign_all_at_once(attr):
+@pytest.mark.parametrize("like", [Loop(), Loop(guarded=True), Loop(reverse=True), Loop(guarded=True, reverse=True)])
+def test_top_level_loops_are_serial_and_assign_all_at_once(like):
     b, x = Builder(), vector("x", I32)
 
     def trip(t, running, p, q, r):
-        b.store(x, [t], b("add", p, b.load(x, [b("mod", b("add", t, 1), N)])))
-        return [b("ne", t, 700), q, b("add", p, r), p]
+        b.store(x, [t], b.add(p, b.load(x, [b.mod(b.add(t, 1), N)])))
+        return [b.ne(t, 700), q, b.add(p, r), p]
 
     def run():
-        return b.loop(N, [TRUE, i32(1), i32(2), i32(3)], trip, attr)[1:]
+        return b.loop(N, [TRUE, i32(1), i32(2), i32(3)], trip, like)[1:]
 
     run()
-    total = b.sum(b.branch(b("lt", 0, N), run, lambda: [N] * 3))
+    total = b.sum(b.branch(b.lt(0, N), run, lambda: [N] * 3))
     each(b, [i32(2)], lambda i: b.store(x, [i], total))
     assert_matches_interpreter(b, {x: np.zeros(2000, np.int32)}, {N: 2000, WORKERS: 2})
 
@@ -150,8 +152,8 @@ def test_every_iteration_runs_once(extents, device):
     b, visits, params = Builder(), vector("visits", I32), [Param(I32, "extent") for _ in extents]
 
     def body(*index):
-        b.op("worker", [], [I32])
-        b.accumulate(visits, [b.sum([i32(0), *(b("mul", i, 8**k) for k, i in enumerate(index))])], i32(1))
+        b.op(Worker(), [], [I32])
+        b.accumulate(visits, [b.sum([i32(0), *(b.mul(i, 8**k) for k, i in enumerate(index))])], i32(1))
 
     each(b, params, body)
     numbers = {N: 512, WORKERS: 3, **dict(zip(params, extents, strict=True))}
@@ -159,12 +161,12 @@ def test_every_iteration_runs_once(extents, device):
 
 
 def fill_stack(b, stack, first):
-    b.loop(CAPACITY, [], lambda t: b.store(stack, [t], b("add", first, t)) or ())
+    b.loop(CAPACITY, [], lambda t: b.store(stack, [t], b.add(first, t)) or ())
 
 
 def test_stack_layout(device):
-    b, stack = Builder(), Buffer("s", I32, (CAPACITY,), "stack")
-    each(b, [N], lambda i: fill_stack(b, stack, b("mul", b("add", i, 1), 10)))
+    b, stack = Builder(), Buffer("s", I32, (CAPACITY,), Space.STACK)
+    each(b, [N], lambda i: fill_stack(b, stack, b.mul(b.add(i, 1), 10)))
     memory = launch(b, {}, {N: 3, WORKERS: 3, CAPACITY: 2}, device)[stack]
     if device.is_cpu:
         [used] = memory.nonzero()
@@ -176,10 +178,10 @@ def test_stack_layout(device):
 
 def test_booleans_and_matrices_in_pools(device):
     b, x = Builder(), vector("x")
-    flags, table = Buffer("flags", BOOL, (CAPACITY,), "stack"), Buffer("table", F64, (N, CAPACITY), "scratch")
+    flags, table = Buffer("flags", BOOL, (CAPACITY,), "stack"), Buffer("table", F64, (N, CAPACITY), Space.SCRATCH)
 
     def body(i):
-        b.loop(CAPACITY, [], lambda t: b.store(flags, [t], b("lt", t, i)) or ())
+        b.loop(CAPACITY, [], lambda t: b.store(flags, [t], b.lt(t, i)) or ())
         b.loop(CAPACITY, [], lambda t: b.store(table, [i, t], b.cast(b.load(flags, [t]), F64)) or ())
 
     each(b, [N], body)
@@ -200,7 +202,7 @@ def test_atomics(type, operations, serial, device):
         arrays.update({x: np.array(numbers, type.numpy), old: np.zeros(5, type.numpy)})
 
         def body(i):
-            b.store(old, [i], b.atomic(operation, x, [i], operand))
+            b.store(old, [i], b.atomic(Operator(operation), x, [i], operand))
             return ()
 
         return b.loop(N, [], body) if serial else b.parallel([N], body, SHARED)
@@ -215,11 +217,11 @@ def test_values_cross_the_blocks_of_long_code():
 
     def body(t, total):
         terms = [b.load(x, [i32(k)]) for k in range(120)]
-        terms += b.loop(N, [total], lambda k, inner: [b("add", inner, k)])
+        terms += b.loop(N, [total], lambda k, inner: [b.add(inner, k)])
         for k, term in enumerate(reversed(terms[1:])):
-            total = b("sub", term, total)
-            b.when(b("lt", t, k), lambda k=k, term=term: b.store(x, [i32(k)], term))
-        return [b("add", total, terms[0])]
+            total = b.sub(term, total)
+            b.when(b.lt(t, k), lambda k=k, term=term: b.store(x, [i32(k)], term))
+        return [b.add(total, terms[0])]
 
     b.store(x, [i32(0)], b.loop(i32(3), [N], body)[0])
     assert "if True:" in executable_of(b).source()
@@ -247,10 +249,8 @@ def test_loops_nested_deeper_than_python_allows():
 
 
 def test_one_kernel_takes_every_kind_of_array():
-    b, x = Builder(), Buffer("x", F32, (N, i32(2), i32(3)), "array")
-    each(
-        b, [N, i32(2), i32(3)], lambda i, j, k: b.store(x, [i, j, k], b.cast(b.sum([b("mul", i, 6), j, j, j, k]), F32))
-    )
+    b, x = Builder(), Buffer("x", F32, (N, i32(2), i32(3)), Space.ARRAY)
+    each(b, [N, i32(2), i32(3)], lambda i, j, k: b.store(x, [i, j, k], b.cast(b.sum([b.mul(i, 6), j, j, j, k]), F32)))
     executable = executable_of(b)
     on_host, on_device = np.zeros((4, 2, 3), np.float32), ti.Matrix.ndarray(2, 3, ti.f32, 4)
     for owner in (on_host, on_device):
@@ -260,7 +260,7 @@ def test_one_kernel_takes_every_kind_of_array():
 
 def test_svd():
     b, x = Builder(), vector("x", F64)
-    for k, value in enumerate(b.pure("svd", [b.load(x, [i32(k)]) for k in range(9)], [F64] * 21, 8)):
+    for k, value in enumerate(b.svd([b.load(x, [i32(k)]) for k in range(9)], 8)):
         b.store(x, [i32(k)], value)
     array = np.random.default_rng(0).normal(size=21)
     matrix = array[:9].reshape(3, 3).copy()
@@ -272,7 +272,7 @@ def test_loop_over_active_cells_of_a_field_with_an_offset():
     field = ti.field(ti.i32)
     ti.root.pointer(ti.i, 64).dense(ti.i, 2).place(field, offset=-8)
     field[-8] = field[101] = 1
-    b, [x], stack = Builder(), fields.buffers_of(field), Buffer("s", I32, (CAPACITY,), "stack")
+    b, [x], stack = Builder(), fields.buffers_of(field), Buffer("s", I32, (CAPACITY,), Space.STACK)
 
     def body(i):
         fill_stack(b, stack, i)
@@ -293,7 +293,7 @@ def test_cell_actions():
     steps = [("append", lists, big, const(F32, 0.5))] * 2 + [("length", lists)]
     steps += [(action, blocks) for action in ("is_active", "activate", "is_active", "deactivate", "is_active")]
     for action, container, *values in steps:
-        found += b.op("cell", [i32(1), *values], [I32], attr=Cell(action, container, 1), buffer=container.structure)
+        found += b.op(Cell(CellAction(action), container, 1), [i32(1), *values], [I32])
     for k, answer in enumerate(found):
         b.store(answers, [i32(k)], answer)
     array = np.zeros(8, np.int32)

@@ -4,7 +4,8 @@ import textwrap
 
 from ti_adstack.errors import Location
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Loop, LoopSource, Param, Program, i32
+from ti_adstack.ir.nodes import Buffer, LoopSource, Param, Program, Space, i32
+from ti_adstack.ir.ops import Loop
 from ti_adstack.ir.printer import format_program
 from ti_adstack.ir.types import F64, I32
 from ti_adstack.ir.verifier import verify
@@ -17,8 +18,8 @@ WHILE = Loop(LoopSource(HERE, "while", {}), guarded=True)
 
 def array(name, type=F64):
     shape = (i32(SIZE),)
-    gradient = Buffer(f"{name}.grad", type, shape, "array", is_gradient=True) if type.is_float else None
-    return Buffer(name, type, shape, "array", grad=gradient)
+    gradient = Buffer(f"{name}.grad", type, shape, Space.ARRAY, is_gradient=True) if type.is_float else None
+    return Buffer(name, type, shape, Space.ARRAY, grad=gradient)
 
 
 X, W, Y, K = array("x"), array("w"), array("y"), array("k", I32)

@@ -7,7 +7,7 @@ from small_programs import FOR, SIZE, WHILE, N, W, X, Y, kernel
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.ir.interpreter import interpret
-from ti_adstack.ir.nodes import TRUE, const
+from ti_adstack.ir.nodes import TRUE, Space, const
 from ti_adstack.ir.types import F64
 from ti_adstack.ir.verifier import verify
 from ti_adstack.passes.ad.plan import plan_loops
@@ -29,29 +29,29 @@ def folded(step, start=None):
     def value(b, i):
         x = b.load(X, [i])
         first = x if start is None else const(F64, start)
-        return b.loop(N, [first], lambda t, v: [step(b, v, x, b.load(W, [b("mod", t, SIZE)]))], FOR)[0]
+        return b.loop(N, [first], lambda t, v: [step(b, v, x, b.load(W, [b.mod(t, SIZE)]))], FOR)[0]
 
     return value
 
 
 def until_large(b, i):
     def trip(_, running, v):
-        v = b("add", v, b("mul", v, v))
-        return [b("lt", v, 2), v]
+        v = b.add(v, b.mul(v, v))
+        return [b.lt(v, 2), v]
 
     return b.loop(N, [TRUE, b.load(X, [i])], trip, WHILE)[1]
 
 
 def product_with_one_zero(b, i):
-    return b.loop(b("min", N, SIZE), [b.load(X, [i])], lambda t, v: [b("mul", v, b.load(W, [t]))], FOR)[0]
+    return b.loop(b.min(N, SIZE), [b.load(X, [i])], lambda t, v: [b.mul(v, b.load(W, [t]))], FOR)[0]
 
 
 REDUCTIONS = {
-    "sum": folded(lambda b, v, x, w: b("add", v, b("exp", b("mul", x, w))), start=0),
-    "maximum": folded(lambda b, v, x, w: b("max", v, b("sin", b("mul", x, w))), start=-9),
+    "sum": folded(lambda b, v, x, w: b.add(v, b.exp(b.mul(x, w))), start=0),
+    "maximum": folded(lambda b, v, x, w: b.max(v, b.sin(b.mul(x, w))), start=-9),
     "product": product_with_one_zero,
 }
-RECURRENCES = {"sine": folded(lambda b, v, x, w: b("add", b("sin", v), b("mul", x, w))), "while": until_large}
+RECURRENCES = {"sine": folded(lambda b, v, x, w: b.add(b.sin(v), b.mul(x, w))), "while": until_large}
 
 
 def adjoint_of(program, strategy="auto", levels=1):
@@ -73,7 +73,7 @@ def checked_stack_entries(program, adjoint, capacity=0):
     assert expected.any()
     np.testing.assert_allclose([memory[X.grad], memory[W.grad]], expected, rtol=1e-6, atol=1e-8)
     assert not memory[Y.grad].any(), "a store consumes its element's gradient"
-    return sum(values.size for buffer, values in memory.items() if buffer.space == "stack")
+    return sum(values.size for buffer, values in memory.items() if buffer.space is Space.STACK)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)

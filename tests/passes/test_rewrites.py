@@ -5,7 +5,9 @@ import pytest
 from small_programs import FOR, SIZE, K, N, W, X, Y, assert_prints, kernel
 
 from ti_adstack.ir.interpreter import interpret
-from ti_adstack.ir.nodes import Buffer, const, i32
+from ti_adstack.ir.nodes import Buffer, Space, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Load, Loop
 from ti_adstack.ir.types import F64
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 from ti_adstack.passes.transforms.inductions import close_inductions
@@ -15,7 +17,7 @@ from ti_adstack.passes.transforms.invariants import hoist_loads
 def test_a_carried_value_that_feeds_only_itself_is_dead():
     def value(b, i):
         x = b.load(X, [i])
-        return b.loop(N, [x, x], lambda _, unused, used: [b("exp", unused), b("sin", used)], FOR)[1]
+        return b.loop(N, [x, x], lambda _, unused, used: [b.exp(unused), b.sin(used)], FOR)[1]
 
     program = kernel(value)
     assert_prints(
@@ -42,13 +44,13 @@ def test_a_carried_value_that_feeds_only_itself_is_dead():
 
 
 def test_a_push_that_nothing_pops_is_dead_and_an_unused_atomic_is_not():
-    popped, forgotten = (Buffer(name, F64, (N,), "stack") for name in ("popped", "forgotten"))
+    popped, forgotten = (Buffer(name, F64, (N,), Space.STACK) for name in ("popped", "forgotten"))
 
     def value(b, i):
         x = b.load(X, [i])
         b.store(popped, [i], x)
-        b.store(forgotten, [i], b("exp", x))
-        b.atomic("max", W, [i], x)
+        b.store(forgotten, [i], b.exp(x))
+        b.atomic(Operator.MAX, W, [i], x)
         return b.load(popped, [i])
 
     assert_prints(
@@ -66,7 +68,7 @@ def test_a_push_that_nothing_pops_is_dead_and_an_unused_atomic_is_not():
 def repeated_sum(index_of, writes=False):
     def value(b, i):
         def trip(_, total):
-            total = b("add", total, b.load(X, [index_of(b, i)]))
+            total = b.add(total, b.load(X, [index_of(b, i)]))
             if writes:
                 b.store(X, [i], total)
             return [total]
@@ -77,8 +79,8 @@ def repeated_sum(index_of, writes=False):
 
 
 def loads_in_loop(program):
-    [loop] = [op for op in program.body.walk() if op.kind == "loop"]
-    return sum(op.kind == "load" for op in loop.nested())
+    [loop] = [op for op in program.body.walk() if isinstance(op, Loop)]
+    return sum(isinstance(op, Load) for op in loop.nested())
 
 
 def test_a_load_that_is_surely_in_bounds_leaves_its_loop():
@@ -97,7 +99,7 @@ def test_a_load_that_is_surely_in_bounds_leaves_its_loop():
 
 
 def test_a_moved_load_stays_in_bounds_where_its_loop_would_not_have_run():
-    program, memory = hoist_loads(repeated_sum(lambda b, i: b("add", i, SIZE))), {}
+    program, memory = hoist_loads(repeated_sum(lambda b, i: b.add(i, SIZE))), {}
     interpret(program, memory, {N: 0})
     assert loads_in_loop(program) == 0
     assert memory[Y].tolist() == [1] * SIZE
@@ -109,14 +111,14 @@ def test_a_load_stays_in_a_loop_that_writes_its_buffer():
 
 def summed_counter(update):
     def value(b, i):
-        return b.loop(N, [i, i32(0)], lambda _, k, total: [update(b, k), b("add", total, k)], FOR)[1]
+        return b.loop(N, [i, i32(0)], lambda _, k, total: [update(b, k), b.add(total, k)], FOR)[1]
 
     return kernel(value, K)
 
 
 def test_an_induction_is_no_longer_carried():
     assert_prints(
-        close_inductions(summed_counter(lambda b, k: b("add", k, 4))),
+        close_inductions(summed_counter(lambda b, k: b.add(k, 4))),
         """
         %1: i32 = loop %2 < $n carry %3 = 0:
           %4: i32 = mul %2, 4
@@ -129,10 +131,10 @@ def test_an_induction_is_no_longer_carried():
 
 
 UPDATES = {
-    "up": lambda b, k: b("add", N, k),
-    "down": lambda b, k: b("sub", k, N),
-    "reflected": lambda b, k: b("sub", N, k),
-    "doubled": lambda b, k: b("add", k, k),
+    "up": lambda b, k: b.add(N, k),
+    "down": lambda b, k: b.sub(k, N),
+    "reflected": lambda b, k: b.sub(N, k),
+    "doubled": lambda b, k: b.add(k, k),
 }
 
 

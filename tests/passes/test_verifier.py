@@ -1,11 +1,20 @@
 """Each kind of malformed IR is rejected."""
 
+import dataclasses
+
 import pytest
 from small_programs import FOR, WHILE, K, N, X, kernel
 
-from ti_adstack.ir.nodes import i32
+from ti_adstack.ir.nodes import Op, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Scalar
 from ti_adstack.ir.types import F64
 from ti_adstack.ir.verifier import VerificationError, verify
+
+
+@dataclasses.dataclass(eq=False)
+class UnheardOf(Op):
+    name = "unheard_of"
 
 
 def escaped_value(b, i):
@@ -23,10 +32,10 @@ FAULTS = {
     "parallel: is nested": nested_parallel,
     "store: has wrong types": lambda b, i: b.load(K, [i]),
     "load: has wrong types": lambda b, i: b.load(X, [i, i]),
-    "add: has wrong types": lambda b, i: b.op("add", [b.load(X, [i]), i], [F64])[0],
+    "add: has wrong types": lambda b, i: b.op(Scalar(Operator.ADD), [b.load(X, [i]), i], [F64])[0],
     "if: has wrong types": lambda b, i: b.branch(i, lambda: [b.load(X, [i])], lambda: [b.load(X, [N])])[0],
     "loop: has wrong types": lambda b, i: b.loop(N, [b.load(X, [i])], lambda trip, _: [trip], FOR)[0],
-    "unheard_of: has wrong types": lambda b, i: b.op("unheard_of", [], [F64])[0],
+    "unheard_of: has wrong types": lambda b, i: b.op(UnheardOf(), [], [F64])[0],
 }
 
 

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ti_adstack
 from ti_adstack.host import state
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic
 from ti_adstack.runtime.dispatch import dispatcher
 
 
@@ -24,7 +26,9 @@ def last_variant():
 
 def atomics():
     ops = last_variant().program.body.walk()
-    return sorted(op.buffer.name for op in ops if op.kind == "atomic" or (op.kind == "accumulate" and not op.attr))
+    return sorted(
+        op.buffer.name for op in ops if isinstance(op, Atomic) or (isinstance(op, Accumulate) and not op.exclusive)
+    )
 
 
 @pytest.mark.cpu_only
@@ -183,7 +187,8 @@ def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):
         items.grad[row, 0] = items.grad[row, 1] = 1
     update.grad()
     touches = [op for op in last_variant().program.body.walk() if op.buffer and op.buffer.name == "items.grad"]
-    assert {(op.kind, op.attr) for op in touches} == {("atomic", "add"), ("atomic", "exchange"), ("accumulate", False)}
+    assert {op.operation for op in touches if isinstance(op, Atomic)} == {Operator.ADD, Operator.EXCHANGE}
+    assert {(type(op), op.exclusive) for op in touches if not isinstance(op, Atomic)} == {(Accumulate, False)}
     assert re.search(r"atomic_add\(items_grad\[ti\.abs", last_variant().executable.source())  # or Taichi undoes it
     assert_array_equal(x.grad.to_numpy(), [[5, 3] + [0] * (n - 2)] * rows)
     assert_array_equal(items.grad.to_numpy(), [[2, 3] + [2] * (n - 2)] * rows)

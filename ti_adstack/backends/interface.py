@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from ti_adstack.ir.nodes import Buffer, Param
+from ti_adstack.ir.nodes import Buffer, Param, Space
 from ti_adstack.ir.types import BOOL, BY_NAME, Type
 
 
@@ -19,9 +19,11 @@ class Memory(NamedTuple):
 Bindings = Mapping[Any, Any]
 
 
-def pool_of(buffer: Buffer) -> tuple[str, Type]:
+def pool_of(buffer: Buffer) -> tuple[Space, Type]:
     """Buffers of our own that have the same pool are stretches of one flat array of this type."""
-    return "scratch" if buffer.space == "stack" else buffer.space, BY_NAME["i8"] if buffer.type is BOOL else buffer.type
+    return Space.SCRATCH if buffer.space is Space.STACK else buffer.space, BY_NAME[
+        "i8"
+    ] if buffer.type is BOOL else buffer.type
 
 
 class Executable(Protocol):

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ti_adstack.capture import arithmetic, trace
 from ti_adstack.ir import recipes, types
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Cell, Const, Value, const, i32
+from ti_adstack.ir.nodes import Buffer, Const, Space, Value, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Cell, CellAction, Foreign, Random
 from ti_adstack.ir.types import BOOL, I32
 
 
@@ -18,7 +20,7 @@ class Scalars(NamedTuple):
     values: Sequence[Value]
 
 
-class Place(NamedTuple):
+class Reference(NamedTuple):
     """Components of a local, or of one element of a field or array. `positions` are row-major and may vary."""
 
     root: trace.Variable | trace.Global
@@ -68,19 +70,19 @@ class Expressions:
             case trace.Tensor():
                 return Scalars(node.shape, [b.cast(value, node.type) for value in self.flat(node.elements)])
             case trace.Subscript():
-                place = self.place(node)
-                if place.root in self.summed:
+                reference = self.reference(node)
+                if reference.root in self.summed:
                     raise SharedLocalError
-                return Scalars(place.shape, [self._read(place, position) for position in place.positions])
+                return Scalars(reference.shape, [self._read(reference, position) for position in reference.positions])
             case trace.Atomic():
                 return self._atomic(node)
             case trace.Random():
-                return Scalars((), b.op("random", [], [node.type]))
+                return Scalars((), b.op(Random(), [], [node.type]))
             case trace.CellCall():
                 return Scalars((), [self._cell_call(node)])
         assert isinstance(node, trace.Foreign)
         b.where = node.where
-        return Scalars(node.shape, b.op("foreign", [], [node.type] * math.prod(node.shape), attr=node.construct))
+        return Scalars(node.shape, b.op(Foreign(node.construct), [], [node.type] * math.prod(node.shape)))
 
     def _apply(self, node: trace.Apply) -> Scalars:
         if node.operation == "ifte":
@@ -118,22 +120,22 @@ class Expressions:
         arms[1].yields = [*(const(value.type, 0) for value in first), *second]
         both = [b.cast(value, type) for value in b.join(condition, *arms)]
         pairs = zip(both[: len(first)], both[len(first) :], strict=True)
-        return Scalars(shape, [b("select", condition, x, y) for x, y in pairs])
+        return Scalars(shape, [b.select(condition, x, y) for x, y in pairs])
 
     def _cell_call(self, node: trace.CellCall) -> Value:
         b, index = self.b, self.indices(node.indices)
         values = [b.cast(value, field.type) for value, field in zip(self.flat(node.values), node.fields, strict=False)]
-        attr = Cell(node.action, node.container, len(index), () if values else tuple(node.fields))
-        [answer] = b.op("cell", [*index, *values], [I32], attr=attr, buffer=node.container.structure)
+        cell = Cell(CellAction(node.action), node.container, len(index), () if values else tuple(node.fields))
+        [answer] = b.op(cell, [*index, *values], [I32])
         # Storing again what `append` stored gives its values a path for the gradient.
         for field, value in zip(node.fields, values, strict=False):
-            fits = b("lt", answer, node.container.shape[-1])
+            fits = b.lt(answer, node.container.shape[-1])
             b.when(fits, functools.partial(b.store, field, [*index, answer], value))
         return b.cast(answer, BOOL) if node.action == "is_active" else answer
 
-    # Places
+    # References
 
-    def place(self, node: trace.Node) -> Place:
+    def reference(self, node: trace.Node) -> Reference:
         b = self.b
         if not isinstance(node, trace.Subscript):
             if not isinstance(node, trace.Variable):
@@ -145,12 +147,12 @@ class Expressions:
         if isinstance(node.base, trace.Global):
             root, [index] = node.base, groups
             b.where = node.where
-            index = [b("sub", i, offset) for i, offset in zip(index, root.offsets or [0] * len(index), strict=True)]
+            index = [b.sub(i, offset) for i, offset in zip(index, root.offsets or [0] * len(index), strict=True)]
             if root.clamped:
                 axes = zip(index, self._buffer(root, 0).shape, strict=False)
-                index = [b("min", b("max", i, 0), b("sub", extent, 1)) for i, extent in axes]
+                index = [b.min(b.max(i, 0), b.sub(extent, 1)) for i, extent in axes]
             return _whole(root, index, root.element_shape)
-        outer = self.place(node.base)
+        outer = self.reference(node.base)
         extents = [i32(extent) for extent in outer.shape]
         picked = [recipes.flat_index(b, group, extents) for group in groups]
         if len(outer.positions) != self._size(outer.root) or not all(
@@ -158,9 +160,9 @@ class Expressions:
         ):
             picked = [recipes.choose(b, position, outer.positions) for position in picked]
         elif isinstance(outer.root, trace.Global) and outer.root.clamped:
-            picked = [b("min", b("max", position, 0), len(outer.positions) - 1) for position in picked]
+            picked = [b.min(b.max(position, 0), len(outer.positions) - 1) for position in picked]
         b.where = node.where
-        return Place(outer.root, outer.element, node.shape, picked)
+        return Reference(outer.root, outer.element, node.shape, picked)
 
     def _size(self, root: trace.Variable | trace.Global) -> int:
         return math.prod(root.element_shape if isinstance(root, trace.Global) else self.locals[root].shape)
@@ -169,47 +171,47 @@ class Expressions:
         buffer = root.buffers[component]
         return self.aliases.get(buffer, buffer)
 
-    def _access(self, place: Place, position: Value, act: Callable[[Buffer, Sequence[Value]], Value]) -> Value:
+    def _in_memory(
+        self, reference: Reference, position: Value, act: Callable[[Buffer, Sequence[Value]], Value]
+    ) -> Value:
         """Apply `act` to the memory of one component."""
-        b, root = self.b, place.root
+        b, root = self.b, reference.root
         assert isinstance(root, trace.Global)
-        if root.buffers[0].space == "array":
+        if root.buffers[0].space is Space.ARRAY:
             shape = root.element_shape
-            trailing = (
-                [b("floordiv", position, shape[1]), b("mod", position, shape[1])] if len(shape) == 2 else [position]
-            )
-            return act(self._buffer(root, 0), [*place.element, *trailing[: len(shape)]])
+            trailing = [b.floordiv(position, shape[1]), b.mod(position, shape[1])] if len(shape) == 2 else [position]
+            return act(self._buffer(root, 0), [*reference.element, *trailing[: len(shape)]])
 
         def among(low: int, high: int) -> Sequence[Value]:
             if high - low == 1:
-                return [act(self._buffer(root, low), place.element)]
+                return [act(self._buffer(root, low), reference.element)]
             middle = (low + high) // 2
-            return b.branch(b("lt", position, middle), lambda: among(low, middle), lambda: among(middle, high))
+            return b.branch(b.lt(position, middle), lambda: among(low, middle), lambda: among(middle, high))
 
         return among(0, len(root.buffers))[0]
 
-    def _read(self, place: Place, position: Value) -> Value:
-        if isinstance(place.root, trace.Variable):
-            values = self.locals[place.root].values
+    def _read(self, reference: Reference, position: Value) -> Value:
+        if isinstance(reference.root, trace.Variable):
+            values = self.locals[reference.root].values
             if isinstance(position, Const) and 0 <= position.value < len(values):
                 return values[position.value]
             return recipes.choose(self.b, position, values)
-        detached = place.root.buffers[0] in self.stopped
-        return self._access(place, position, lambda buffer, index: self.b.load(buffer, index, detached))
+        detached = reference.root.buffers[0] in self.stopped
+        return self._in_memory(reference, position, lambda buffer, index: self.b.load(buffer, index, detached))
 
-    def _write(self, place: Place, position: Value, value: Value) -> None:
-        b, root = self.b, place.root
+    def _write(self, reference: Reference, position: Value, value: Value) -> None:
+        b, root = self.b, reference.root
         if isinstance(root, trace.Variable):
             shape, old = self.locals[root]
             value = b.cast(value, old[0].type)
-            self.define(root, Scalars(shape, [b("select", b("eq", position, k), value, x) for k, x in enumerate(old)]))
+            self.define(root, Scalars(shape, [b.select(b.eq(position, k), value, x) for k, x in enumerate(old)]))
             return
 
         def store(buffer: Buffer, index: Sequence[Value]) -> Value:
             b.store(buffer, index, b.cast(value, buffer.type))
             return i32(0)
 
-        self._access(place, position, store)
+        self._in_memory(reference, position, store)
 
     def define(self, variable: trace.Variable, content: Scalars) -> None:
         self.locals[variable] = content
@@ -228,46 +230,46 @@ class Expressions:
                 content = Scalars(old.shape, [b.cast(x, old.values[0].type) for x in _broadcast(content, old.shape)])
             self.define(target, content)
             return
-        place = self.place(target)
+        reference = self.reference(target)
         b.where = node.where
-        for position, value in zip(place.positions, _broadcast(content, place.shape), strict=True):
-            self._write(place, position, value)
+        for position, value in zip(reference.positions, _broadcast(content, reference.shape), strict=True):
+            self._write(reference, position, value)
 
     def _atomic(self, node: trace.Atomic) -> Scalars:
-        b, operands, place = self.b, self.evaluate(node.operand), self.place(node.target)
-        operation = "add" if node.operation == "sub" else node.operation
-        if place.root in self.summed and (operation != "add" or node.result_used):
+        b, operands, reference = self.b, self.evaluate(node.operand), self.reference(node.target)
+        operation = Operator.ADD if node.operation == "sub" else Operator(node.operation)
+        if reference.root in self.summed and (operation is not Operator.ADD or node.result_used):
             raise SharedLocalError
         b.where = node.where
 
         def update(position: Value, operand: Value) -> Value:
             def converted(type: types.Type) -> Value:
-                return b("neg", b.cast(operand, type)) if node.operation == "sub" else b.cast(operand, type)
+                return b.neg(b.cast(operand, type)) if node.operation == "sub" else b.cast(operand, type)
 
             def in_memory(buffer: Buffer, index: Sequence[Value]) -> Value:
-                if operation == "add" and not node.result_used:
+                if operation is Operator.ADD and not node.result_used:
                     b.accumulate(buffer, index, converted(buffer.type))
                     return const(buffer.type, 0)
                 return b.atomic(operation, buffer, index, converted(buffer.type))
 
-            if isinstance(place.root, trace.Global):
-                return self._access(place, position, in_memory)
+            if isinstance(reference.root, trace.Global):
+                return self._in_memory(reference, position, in_memory)
             # Each component is updated from its own old value, so that a sum stays a sum under a run-time index.
-            old, (shape, values) = self._read(place, position), self.locals[place.root]
-            chosen = [b("eq", position, k) for k in range(len(values))]
+            old, (shape, values) = self._read(reference, position), self.locals[reference.root]
+            chosen = [b.eq(position, k) for k in range(len(values))]
             new = [
-                x if hit is const(BOOL, 0) else b("select", hit, b(operation, x, converted(x.type)), x)
+                x if hit is const(BOOL, 0) else b.select(hit, b(operation, x, converted(x.type)), x)
                 for hit, x in zip(chosen, values, strict=True)
             ]
-            self.define(place.root, Scalars(shape, new))
+            self.define(reference.root, Scalars(shape, new))
             return old
 
-        pairs = zip(place.positions, _broadcast(operands, place.shape), strict=True)
-        return Scalars(place.shape, [update(position, operand) for position, operand in pairs])
+        pairs = zip(reference.positions, _broadcast(operands, reference.shape), strict=True)
+        return Scalars(reference.shape, [update(position, operand) for position, operand in pairs])
 
 
-def _whole(root: trace.Variable | trace.Global, index: Sequence[Value], shape: trace.Shape) -> Place:
-    return Place(root, index, shape, [i32(k) for k in range(math.prod(shape))])
+def _whole(root: trace.Variable | trace.Global, index: Sequence[Value], shape: trace.Shape) -> Reference:
+    return Reference(root, index, shape, [i32(k) for k in range(math.prod(shape))])
 
 
 def _broadcast(content: Scalars, shape: trace.Shape) -> Sequence[Value]:

@@ -11,7 +11,8 @@ from ti_adstack.capture import trace
 from ti_adstack.capture.expressions import Expressions, Scalars, SharedLocalError
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import TRUE, Buffer, Fault, Loop, LoopSource, Parallel, Program, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, LoopSource, Program, Space, Value, const, i32
+from ti_adstack.ir.ops import Custom, Fault, Loop, Parallel, Print
 from ti_adstack.ir.types import BOOL
 
 
@@ -86,9 +87,7 @@ class _Lowering(Expressions):
                 self.while_loop(node)
             case trace.Svd():
                 entries = [b.cast(value, node.type) for value in self.evaluate(node.matrix).values]
-                for output, value in zip(
-                    node.outputs, b.pure("svd", entries, [node.type] * 21, node.sweeps), strict=True
-                ):
+                for output, value in zip(node.outputs, b.svd(entries, node.sweeps), strict=True):
                     self.define(output, Scalars((), [value]))
             case trace.Custom():
                 self.custom(node)
@@ -96,13 +95,13 @@ class _Lowering(Expressions):
                 contents = [piece if isinstance(piece, str) else self.evaluate(piece) for piece in node.pieces]
                 pieces = [piece if isinstance(piece, str) else piece.shape for piece in contents]
                 values = [value for piece in contents if not isinstance(piece, str) for value in piece.values]
-                b.op("print", values, attr=tuple(zip(pieces, node.formats, strict=True)))
+                b.op(Print(tuple(zip(pieces, node.formats, strict=True))), values)
             case trace.Assert():
                 if self.source.debug:
                     b.check(b.cast(self.scalar(node.condition), BOOL), Fault("assertion", node.message))
             case trace.Return():
                 for value in self.flat(node.values):
-                    self.returned.append(Buffer("returned", value.type, (), "result"))
+                    self.returned.append(Buffer("returned", value.type, (), Space.RESULT))
                     b.store(self.returned[-1], (), value)
             case _:
                 self.evaluate(node)
@@ -163,11 +162,11 @@ class _Lowering(Expressions):
         b = self.b
         bounds = [self.indices(pair) for pair in node.bounds]
         b.where = node.where
-        extents = [b("sub", end, start) for start, end in bounds]
+        extents = [b.sub(end, start) for start, end in bounds]
 
         def iteration(index: Sequence[Value]) -> None:
             for variable, (start, _), i in zip(node.indices, bounds, index, strict=True):
-                self.define(variable, Scalars((), [b("add", i, start)]))
+                self.define(variable, Scalars((), [b.add(i, start)]))
             self.trip(node, node.body.statements)
 
         if self.top_level and not node.serial:
@@ -185,8 +184,8 @@ class _Lowering(Expressions):
         def body(index: Sequence[Value], carried: Sequence[Value]) -> Sequence[Value]:
             return self.scoped(variables, carried, lambda: iteration(index))
 
-        attr = Loop(_source(node, "for", self), guarded=breaks)
-        self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, attr, node.cells))
+        like = Loop(_source(node, "for", self), guarded=breaks)
+        self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, like, node.cells))
         self.locals.pop(node.running, None)
 
     def parallel_loop(
@@ -206,7 +205,7 @@ class _Lowering(Expressions):
             return False
         finally:
             self.summed, self.stopped = set(), stopped
-        self.unpack(variables, [self.b("add", start, total) for start, total in zip(before, sums, strict=True)])
+        self.unpack(variables, [self.b.add(start, total) for start, total in zip(before, sums, strict=True)])
         return True
 
     def while_loop(self, node: trace.While) -> None:
@@ -230,9 +229,9 @@ class _Lowering(Expressions):
         evaluate_test()
         variables = self.outer([node.running, *node.body.assigned])
         b.where = node.where
-        attr = Loop(_source(node, "while", self), guarded=True)
+        like = Loop(_source(node, "while", self), guarded=True)
         results = b.loop(
-            i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), attr
+            i32(limits.MAX_TRIPS), self.pack(variables), lambda _, *c: self.scoped(variables, c, trip), like
         )
         self.unpack(variables, results)
         del self.locals[node.running]
@@ -263,7 +262,7 @@ class _Lowering(Expressions):
         types = [value.type for value in outputs]
         regions = [] if node.rule else [b.region([value.type for value in inputs] + types * 2, adjoints)]
         b.where = node.where
-        self.unpack(node.outputs, b.op("custom", inputs + outputs, types, attr=node.rule, regions=regions))
+        self.unpack(node.outputs, b.op(Custom(node.rule), inputs + outputs, types, regions))
 
 
 def _source(node: trace.Repeat, keyword: str, lowering: _Lowering) -> LoopSource:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ti_adstack.errors import Location
 from ti_adstack.ir.nodes import Buffer, Container, Number, Param, Value
+from ti_adstack.ir.ops import KnownRule
 from ti_adstack.ir.types import Type
 
 Shape = tuple[int, ...]
@@ -168,7 +169,7 @@ class Custom(Node):
 
     inputs: Sequence[Node]
     outputs: Sequence[Variable]
-    rule: str | None = None
+    rule: KnownRule | None = None
     seeds: Sequence[Variable] = ()
     body: Body = field(default_factory=Body)
     adjoints: Sequence[Node] = ()

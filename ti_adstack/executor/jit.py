@@ -24,7 +24,7 @@ llvm.initialize_native_asmprinter()
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     cpu: str
     features: str
     vector_bits: int
@@ -38,10 +38,10 @@ class Compiled:
     _library: llvm.ResourceTracker = field(repr=False)
 
 
-_NAMED_TARGETS = {"sse2": Target("x86-64", "", 128), "avx2": Target("x86-64-v3", "", 256)}
+_NAMED_TARGETS = {"sse2": Processor("x86-64", "", 128), "avx2": Processor("x86-64-v3", "", 256)}
 
 
-def target() -> Target:
+def target() -> Processor:
     """The host, or the older CPU that TI_ADSTACK_CPU names."""
     return _target(os.environ.get("TI_ADSTACK_CPU", ""))
 
@@ -68,11 +68,11 @@ def load_helper(name: str, exports: Sequence[str]) -> llvm.ResourceTracker:
 
 
 @functools.cache
-def _target(name: str) -> Target:
+def _target(name: str) -> Processor:
     features = llvm.get_host_cpu_features()
     if not name:
         vector_bits = 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
-        return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bits)
+        return Processor(llvm.get_host_cpu_name(), features.flatten(), vector_bits)
     if name not in _NAMED_TARGETS:
         raise OptionError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
     if not features.get(name):
@@ -81,7 +81,7 @@ def _target(name: str) -> Target:
 
 
 @functools.cache
-def _machine(cpu: Target, quick: bool) -> llvm.TargetMachine:
+def _machine(cpu: Processor, quick: bool) -> llvm.TargetMachine:
     features = cpu.features
     if quick and cpu.vector_bits == 256:
         # Where LLVM thinks AVX2 gathers slow it expands each into branches, which takes quadratic time.
@@ -107,7 +107,7 @@ def _object_code(
     text: str,
     exports: Sequence[str] | None,
     helpers: Sequence[str],
-    cpu: Target,
+    cpu: Processor,
     *,
     inline_helpers: bool = False,
     quick: bool = False,

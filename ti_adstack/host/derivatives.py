@@ -22,14 +22,15 @@ from ti_adstack.errors import AdstackError, AdstackWarning, OptionError, Unsuppo
 from ti_adstack.host import kernels, state
 from ti_adstack.host.patches import Patches
 from ti_adstack.host.recorder import Recorder
+from ti_adstack.ir.ops import KnownRule
 
 # Differentiating these through their iterations and special cases is slow, and wrong for diagonal matrices.
 _DECOMPOSITIONS = {
-    "_svd2d": "svd",
-    "_svd3d": "svd",
-    "_polar_decompose3d": "polar",
-    "_sym_eig2x2": "sym_eig",
-    "_sym_eig3x3": "sym_eig",
+    "_svd2d": KnownRule.SVD,
+    "_svd3d": KnownRule.SVD,
+    "_polar_decompose3d": KnownRule.POLAR,
+    "_sym_eig2x2": KnownRule.SYM_EIG,
+    "_sym_eig3x3": KnownRule.SYM_EIG,
 }
 
 
@@ -50,7 +51,7 @@ def _floats(recorder: Recorder, value: Any) -> list[Any]:
     return [recorder.node(expr.ptr) for expr in exprs if core.is_real(expr.element_type())]
 
 
-def _decomposition(recorder: Recorder, rule: str, decompose: Callable[..., Any], matrix: Any, *args: Any) -> Any:
+def _decomposition(recorder: Recorder, rule: KnownRule, decompose: Callable[..., Any], matrix: Any, *args: Any) -> Any:
     matrix = impl.expr_init(matrix)
     factors = impl.expr_init(decompose(matrix, *args))
     recorder.emit(trace.Custom(_floats(recorder, matrix), _floats(recorder, factors), rule))

@@ -14,7 +14,7 @@ from taichi.lang.snode import SNode
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.host import kernels, state
-from ti_adstack.ir.nodes import Buffer, Container, Digit, i32
+from ti_adstack.ir.nodes import Buffer, Container, Digit, Space, i32
 from ti_adstack.ir.types import I32
 
 _SPARSE = ("pointer", "bitmasked", "dynamic", "hash")
@@ -90,7 +90,7 @@ class Catalogue:
             if parent is None and snode.type.name not in _SPARSE:
                 return None
             structure = (
-                parent.structure if parent else Buffer("active cells", I32, (), "structure", handle=SNode(snode))
+                parent.structure if parent else Buffer("active cells", I32, (), Space.STRUCTURE, handle=SNode(snode))
             )
             kind = snode.type.name if snode.type.name in _SPARSE else "dense"
             self._containers[snode.id] = Container(kind, shape_of(snode), structure, SNode(snode), parent)
@@ -115,7 +115,7 @@ class Catalogue:
             snode.name() or "field",
             type,
             tuple(map(i32, shape)),
-            "field",
+            Space.FIELD,
             handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape)),
             layout=_digits(path, type.size) if plain else None,
             container=container,

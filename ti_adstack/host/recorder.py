@@ -24,7 +24,7 @@ from ti_adstack.capture.loop_indices import follow_memory, moves_its_bounds
 from ti_adstack.errors import Location
 from ti_adstack.host import fields, kernels, state
 from ti_adstack.host.patches import Patches
-from ti_adstack.ir.nodes import FALSE, Buffer, Param, const, i32
+from ti_adstack.ir.nodes import FALSE, Buffer, Param, Space, const, i32
 from ti_adstack.ir.types import I32
 
 N = TypeVar("N", bound=trace.Node)
@@ -289,9 +289,9 @@ class Recorder:
             return None
         argument, element_shape = self._slots[tuple(slot)], tuple(dtype.shape())
         shape = (*(Param(I32, f"{argument.name}.shape[{axis}]") for axis in range(rank)), *map(i32, element_shape))
-        buffer = Buffer(argument.name, state.ir_type(dtype), shape, "array")
+        buffer = Buffer(argument.name, state.ir_type(dtype), shape, Space.ARRAY)
         if needs_grad and buffer.type.is_float:
-            buffer.grad = Buffer(f"{argument.name}.grad", buffer.type, shape, "array", is_gradient=True)
+            buffer.grad = Buffer(f"{argument.name}.grad", buffer.type, shape, Space.ARRAY, is_gradient=True)
         self.trace.arrays[buffer] = argument.get
         return trace.Global([buffer], element_shape, clamped=boundary == core.BoundaryMode.CLAMP)
 

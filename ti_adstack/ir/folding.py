@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import FALSE, TRUE, Const, Value, const, defined_by
+from ti_adstack.ir.nodes import FALSE, TRUE, Const, Value, const
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import defined_by
 from ti_adstack.ir.types import BOOL, Type
 
 Emit = Callable[..., Value]
 
 
-def fold(emit: Emit, kind: str, args: Sequence[Value], type: Type) -> Value | None:
+def fold(emit: Emit, operator: Operator, args: Sequence[Value], type: Type) -> Value | None:
     """A simpler value equal to the operation, if there is one. Constants come last in commutative operations."""
     numbers = [arg.value for arg in args if isinstance(arg, Const)]
     if len(numbers) == len(args):
-        return const(type, semantics.evaluate(kind, args[-1].type, type, numbers))
-    rule = _RULES.get(kind)
+        return const(type, semantics.evaluate(operator, args[-1].type, type, numbers))
+    rule = _RULES.get(operator)
     return rule(emit, type, *args) if rule else None
 
 
@@ -28,11 +30,11 @@ def _add(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
     if _number(b) == 0:
         return a
     if type.is_float:
-        negated = defined_by(b, "neg")
-        return emit("sub", a, negated.args[0]) if negated else None
-    inner = defined_by(a, "add")
+        negated = defined_by(b, Operator.NEG)
+        return emit(Operator.SUB, a, negated.args[0]) if negated else None
+    inner = defined_by(a, Operator.ADD)
     if inner and isinstance(b, Const) and isinstance(inner.args[1], Const):
-        return emit("add", inner.args[0], emit("add", inner.args[1], b))
+        return emit(Operator.ADD, inner.args[0], emit(Operator.ADD, inner.args[1], b))
     return None
 
 
@@ -44,50 +46,50 @@ def _sub(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
     if a is b:
         return const(type, 0)
     if isinstance(b, Const):
-        return emit("add", a, const(type, -b.value))
-    if (total := defined_by(a, "add")) and b in total.args:
+        return emit(Operator.ADD, a, const(type, -b.value))
+    if (total := defined_by(a, Operator.ADD)) and b in total.args:
         return total.args[1 - total.args.index(b)]
     # Taichi spells `a % n` as `a - n * (a // n)`.
-    if product := defined_by(b, "mul"):
+    if product := defined_by(b, Operator.MUL):
         for factor, divisor in (product.args, product.args[::-1]):
-            if (quotient := defined_by(factor, "floordiv")) and quotient.args == [a, divisor]:
-                return emit("mod", a, divisor)
+            if (quotient := defined_by(factor, Operator.FLOORDIV)) and quotient.args == [a, divisor]:
+                return emit(Operator.MOD, a, divisor)
     return None
 
 
 def _mul(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
     # A literal zero wins over NaN, as under Taichi's default fast_math.
     if _number(b) == -1:
-        return emit("neg", a)
+        return emit(Operator.NEG, a)
     return {0: b, 1: a}.get(_number(b))
 
 
 def _scale(emit: Emit, type: Type, adjoint: Value, slope: Value) -> Value | None:
     needs_no_guard = isinstance(adjoint, Const) or (isinstance(slope, Const) and math.isfinite(slope.value))
-    return emit("mul", adjoint, slope) if needs_no_guard else None
+    return emit(Operator.MUL, adjoint, slope) if needs_no_guard else None
 
 
 def _select(emit: Emit, type: Type, condition: Value, a: Value, b: Value) -> Value | None:
     if isinstance(condition, Const) or a is b:
         return b if condition is FALSE else a
-    if negated := defined_by(condition, "not"):
-        return emit("select", negated.args[0], b, a)
+    if negated := defined_by(condition, Operator.NOT):
+        return emit(Operator.SELECT, negated.args[0], b, a)
     if type is not BOOL:
         return None
     if isinstance(b, Const):
-        return emit("or", emit("not", condition), a) if b is TRUE else emit("and", condition, a)
+        return emit(Operator.OR, emit(Operator.NOT, condition), a) if b is TRUE else emit(Operator.AND, condition, a)
     if isinstance(a, Const):
-        return emit("or", condition, b) if a is TRUE else emit("and", emit("not", condition), b)
+        return emit(Operator.OR, condition, b) if a is TRUE else emit(Operator.AND, emit(Operator.NOT, condition), b)
     return None
 
 
 def _cast(emit: Emit, type: Type, a: Value) -> Value | None:
     if a.type is type:
         return a
-    inner = defined_by(a, "cast")
+    inner = defined_by(a, Operator.CAST)
     if inner and inner.args[0].type is BOOL:
-        return emit("cast", inner.args[0], type=type)
-    return emit("ne", a, const(a.type, 0)) if type is BOOL else None
+        return emit(Operator.CAST, inner.args[0], type=type)
+    return emit(Operator.NE, a, const(a.type, 0)) if type is BOOL else None
 
 
 def _and(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
@@ -98,8 +100,8 @@ def _or(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
     return a if _number(b) == 0 or a is b else b if b is const(type, -1) else None
 
 
-def _undoes(kind: str) -> Callable[..., Value | None]:
-    return lambda emit, type, a: inner.args[0] if (inner := defined_by(a, kind)) else None
+def _undoes(operator: Operator) -> Callable[..., Value | None]:
+    return lambda emit, type, a: inner.args[0] if (inner := defined_by(a, operator)) else None
 
 
 def _neutral(number: int) -> Callable[..., Value | None]:
@@ -110,22 +112,22 @@ def _idempotent(emit: Emit, type: Type, a: Value, b: Value) -> Value | None:
     return a if a is b else None
 
 
-_RULES: dict[str, Callable[..., Value | None]] = {
-    "add": _add,
-    "sub": _sub,
-    "mul": _mul,
-    "scale": _scale,
-    "select": _select,
-    "cast": _cast,
-    "and": _and,
-    "or": _or,
-    "neg": _undoes("neg"),
-    "not": _undoes("not"),
-    "div": _neutral(1),
-    "floordiv": _neutral(1),
-    "shl": _neutral(0),
-    "shr": _neutral(0),
-    "min": _idempotent,
-    "max": _idempotent,
-    "bitcast": lambda emit, type, a: a if a.type is type else None,
+_RULES: dict[Operator, Callable[..., Value | None]] = {
+    Operator.ADD: _add,
+    Operator.SUB: _sub,
+    Operator.MUL: _mul,
+    Operator.SCALE: _scale,
+    Operator.SELECT: _select,
+    Operator.CAST: _cast,
+    Operator.AND: _and,
+    Operator.OR: _or,
+    Operator.NEG: _undoes(Operator.NEG),
+    Operator.NOT: _undoes(Operator.NOT),
+    Operator.DIV: _neutral(1),
+    Operator.FLOORDIV: _neutral(1),
+    Operator.SHL: _neutral(0),
+    Operator.SHR: _neutral(0),
+    Operator.MIN: _idempotent,
+    Operator.MAX: _idempotent,
+    Operator.BITCAST: lambda emit, type, a: a if a.type is type else None,
 }

@@ -9,6 +9,8 @@ import numpy as np
 from ti_adstack.errors import AdstackError
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Const, Number, Op, Param, Program, Region, Value, const
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Atomic, Check, Custom, If, Keep, Loop, MemoryOp, Parallel, Scalar, Store, WarpSum, Worker
 
 
 def interpret(program: Program, memory: dict[Buffer, np.ndarray], params: Mapping[Param, Number]) -> None:
@@ -36,34 +38,34 @@ class _Interpreter:
         return self.read(region.yields)
 
     def execute(self, op: Op, args: list[Any]) -> Sequence[Number]:
-        if op.kind in semantics.SCALAR:
-            return [semantics.evaluate(op.kind, op.args[-1].type, op.results[0].type, args)]
-        match op.kind:
-            case "load" | "store" | "accumulate" | "atomic":
+        match op:
+            case Scalar():
+                return [semantics.evaluate(op.operator, op.args[-1].type, op.results[0].type, args)]
+            case MemoryOp():
                 return self.access(op, args)
-            case "if":
+            case If():
                 return self.region(op.regions[0 if args[0] else 1], [])
-            case "loop":
+            case Loop():
                 trips, *carried = args
-                for trip in reversed(range(trips)) if op.attr.reverse else range(trips):
-                    if op.attr.guarded and not carried[0]:
+                for trip in reversed(range(trips)) if op.reverse else range(trips):
+                    if op.guarded and not carried[0]:
                         break
                     carried = self.region(op.body, [trip, *carried])
                 return carried
-            case "parallel":
+            case Parallel():
                 summands = [self.region(op.body, index) for index in itertools.product(*map(range, args))]
                 return [sum(row[k] for row in summands) for k in range(len(op.results))]
-            case "custom" | "keep":
+            case Custom() | Keep():
                 return args[len(args) - len(op.results) :]
-            case "worker":
+            case Worker():
                 return [0]
-            case "warp_sum":
+            case WarpSum():
                 return [args[1], True]
-            case "check":
+            case Check():
                 if not args[0]:
-                    raise AdstackError(op.attr.message, op.where)
+                    raise AdstackError(op.fault.message, op.where)
                 return []
-        raise AdstackError(f"The interpreter does not run `{op.kind}`.", op.where)
+        raise AdstackError(f"The interpreter does not run `{op.name}`.", op.where)
 
     def access(self, op: Op, args: list[Any]) -> Sequence[Number]:
         array, type = self.memory[op.buffer], op.buffer.type
@@ -71,9 +73,9 @@ class _Interpreter:
         if not all(0 <= i < extent for i, extent in zip(index, array.shape, strict=True)):
             raise IndexError(f"{op.buffer.name}{list(index)} is outside {array.shape}")
         old = array[index].item()
-        if op.kind == "store" or op.attr == "exchange":
+        if isinstance(op, Store) or (isinstance(op, Atomic) and op.operation is Operator.EXCHANGE):
             array[index] = args[-1]
         elif op.writes:
-            operation = op.attr if op.kind == "atomic" else "add"
+            operation = op.operation if isinstance(op, Atomic) else Operator.ADD
             array[index] = const(type, semantics.evaluate(operation, type, type, [old, args[-1]])).value
         return [old][: len(op.results)]

@@ -1,41 +1,16 @@
-"""Values, operations, regions and the memory that they touch.
-
-Beside the scalar operations of `semantics`, these kinds exist. `*index` has one i32 for each axis of `op.buffer`.
-
-    load        (*index) -> value            attr: True if the gradient stops here
-    store       (*index, value)
-    accumulate  (*index, value)              adds, with no result; attr: True if no other thread can interfere
-    atomic      (*index, value) -> old       attr: add, mul, min, max, and, or, xor or exchange
-    cell        (*index, *values) -> i32     acts on a sparse container; attr: is_active, length, activate,
-                                             deactivate, append, or no_activate, which holds for the whole program
-    if          (condition) -> yields        two regions
-    loop        (trips, *inits) -> carried   region (trip, *carried); attr: Loop
-    parallel    (*extents) -> sums           region (*indices) yields summands; attr: Parallel; top level only
-    custom      (*inputs, *outputs) -> outputs, differentiated with respect to the inputs by the rule named in attr,
-                                             or by a region (*inputs, *outputs, *adjoints) that yields their adjoints
-    svd         (9 entries) -> U, V, sigma   attr: sweeps
-    random      () -> value
-    keep        (value) -> value             the forward pass has to record it
-    worker      () -> i32                    which of the live workers runs this iteration
-    warp_sum    (key, term) -> total, leads  threads with one key may pool their terms, and one of them leads
-    check       (condition)                  attr: Fault, raised after the launch if the condition was false
-    print       (*values)                    attr: the pieces of the line
-    foreign     (*values) -> any             something that only Taichi can compile; attr: its name
-"""
+"""Values, regions, programs and the memory that they touch. `ops` has the kinds of operation."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ti_adstack.errors import Location
+from ti_adstack.ir.operators import Operator, Word
 from ti_adstack.ir.types import BOOL, I32, Type
 
 Number = int | float
-
-WRITES = frozenset({"store", "accumulate", "atomic"})
-EFFECTS = WRITES | {"check", "print", "foreign"}
-CELL_QUERIES = frozenset({"is_active", "length"})
 
 
 class Value:
@@ -53,6 +28,9 @@ class Value:
 class Const(Value):
     __slots__ = ("value",)
     value: Any
+
+    def __reduce__(self) -> tuple:
+        return const, (self.type, self.value)
 
 
 class Param(Value):
@@ -96,19 +74,24 @@ class Digit(NamedTuple):
     stride: int
 
 
+class Space(Word):
+    FIELD = enum.auto()  # the user's
+    ARRAY = enum.auto()  # the user's
+    STRUCTURE = enum.auto()  # the set of active cells of a sparse tree
+    STACK = enum.auto()  # private to a thread
+    SCRATCH = enum.auto()  # lasts for one launch
+    RESULT = enum.auto()  # scratch that the runtime reads back
+    RECORD = enum.auto()  # passes from a forward launch to its adjoint
+
+
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """An array of scalars, indexed from zero. Each component of a matrix field is a buffer of its own.
-
-    Spaces: `field` and `array` are the user's; `structure` is the set of active cells of a sparse tree;
-    `stack` is private to a thread; `scratch` lasts for one launch; `result` is scratch that the runtime reads back;
-    `record` passes from a forward launch to its adjoint.
-    """
+    """An array of scalars, indexed from zero. Each component of a matrix field is a buffer of its own."""
 
     name: str
     type: Type
     shape: tuple[Value, ...]
-    space: str
+    space: Space
     grad: "Buffer | None" = None
     handle: Any = None  # how the runtime finds the memory
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
@@ -125,7 +108,7 @@ class Buffer:
 
     @property
     def is_users(self) -> bool:
-        return self.space in ("field", "array", "structure")
+        return self.space in (Space.FIELD, Space.ARRAY, Space.STRUCTURE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,13 +120,6 @@ class LoopSource:
     assignments: dict[str, int]  # how many statements of the body itself assign each local
     declared: frozenset[str] = frozenset()  # those of the locals that are new on each trip
     key: Hashable = None  # its body in the trace
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    source: LoopSource | None = None
-    guarded: bool = False  # the first carried value is a flag; the loop ends as soon as it is false
-    reverse: bool = False  # trips run from last to first
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -167,18 +143,6 @@ class Container:
         return [self, *(self.parent.path if self.parent else ())]
 
 
-@dataclasses.dataclass(frozen=True)
-class Parallel:
-    cells: Container | None = None  # only its active cells are iterations; op.buffer is then its structure
-    workers: Param | None = None  # how many share out the iterations
-    reach: int | None = None  # iterations this close on the first axis must not run at once on different workers
-
-
-class Fault(NamedTuple):
-    kind: str  # "assertion", "limit" or "not_finite"
-    message: str
-
-
 class Region:
     __slots__ = ("ops", "params", "yields")
 
@@ -196,22 +160,23 @@ class Region:
 
 
 class Op:
-    __slots__ = ("args", "attr", "buffer", "kind", "regions", "results", "where")
+    """What every operation has. The attributes of each kind are the fields of its class in `ops`."""
 
-    def __init__(
-        self,
-        kind: str,
-        args: Sequence[Value],
-        results: Sequence[Value] = (),
-        *,
-        attr: Any = None,
-        buffer: Buffer | None = None,
-        regions: Sequence[Region] = (),
-        where: Location | None = None,
+    name: ClassVar[str]
+    operator: Operator | None = None  # of a `Scalar`
+    buffer: Any = None  # the one that it touches, if any
+    writes = False
+    has_effect = False
+
+    args: list[Value]
+    results: list[Value]
+    regions: Sequence[Region]
+    where: Location | None
+
+    def connect(
+        self, args: Sequence[Value], results: list[Value], regions: Sequence[Region], where: Location | None
     ) -> None:
-        self.kind, self.args, self.results, self.regions = kind, list(args), list(results), regions
-        self.attr, self.where = attr, where
-        self.buffer: Any = buffer
+        self.args, self.results, self.regions, self.where = list(args), results, regions, where
         self.adopt()
 
     def adopt(self) -> None:
@@ -231,25 +196,12 @@ class Op:
         return self.args[: len(self.buffer.shape)]
 
     @property
-    def writes(self) -> bool:
-        return self.kind in WRITES or (self.kind == "cell" and self.attr.action not in CELL_QUERIES)
-
-    @property
-    def has_effect(self) -> bool:
-        return self.kind in EFFECTS or self.writes
+    def written(self) -> tuple[Buffer, ...]:
+        return ()
 
     def nested(self) -> Iterator["Op"]:
         for region in self.regions:
             yield from region.walk()
-
-
-class Cell(NamedTuple):
-    """The attribute of a `cell` operation, whose buffer is the tree's structure."""
-
-    action: str
-    container: Container
-    rank: int
-    cleared: tuple[Buffer, ...] = ()  # the fields in which `deactivate` leaves zeros
 
 
 @dataclasses.dataclass
@@ -273,15 +225,8 @@ class Program:
         return list(dict.fromkeys(value for value in values if isinstance(value, Param)))
 
 
-def defined_by(value: Value, kind: str) -> Op | None:
-    """The operation of this kind whose result `value` is, if any."""
-    op = value.op
-    return op if op is not None and op.kind == kind and not value.is_param else None
-
-
 def written_buffers(region: Region) -> frozenset[Buffer]:
-    written = {op.buffer for op in region.walk() if op.writes}
-    written.update(field for op in region.walk() if op.kind == "cell" for field in op.attr.cleared)
+    written = {buffer for op in region.walk() if op.writes for buffer in op.written}
     return frozenset(written | {buffer.structure for buffer in written if buffer.structure})
 
 

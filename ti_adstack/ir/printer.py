@@ -3,6 +3,21 @@
 from collections.abc import Iterable
 
 from ti_adstack.ir.nodes import Const, Op, Param, Program, Region, Value
+from ti_adstack.ir.ops import (
+    Accumulate,
+    Atomic,
+    Cell,
+    Check,
+    Custom,
+    Foreign,
+    If,
+    Load,
+    Loop,
+    MemoryOp,
+    Parallel,
+    Print,
+    Svd,
+)
 
 
 def format_program(program: Program) -> str:
@@ -38,23 +53,42 @@ class _Printer:
             self.lines.append(f"{indent}yield {self.join(region.yields)}")
 
     def heading(self, op: Op) -> str:
-        match op.kind:
-            case "loop":
+        match op:
+            case Loop():
                 trip, *carried = op.body.params
-                text = f"loop {self.name(trip)} < {self.name(op.args[0])}{' reversed' * op.attr.reverse}"
+                text = f"loop {self.name(trip)} < {self.name(op.args[0])}{' reversed' * op.reverse}"
                 pairs = ", ".join(f"{self.name(p)} = {self.name(a)}" for p, a in zip(carried, op.args[1:], strict=True))
-                guard = f" while {self.name(carried[0])}" if op.attr.guarded else ""
+                guard = f" while {self.name(carried[0])}" if op.guarded else ""
                 return f"{text}{f' carry {pairs}' if pairs else ''}{guard}:"
-            case "parallel":
+            case Parallel():
                 return f"parallel {self.join(op.body.params)} < {self.join(op.args)}{' active' * bool(op.buffer)}:"
-            case "if":
+            case If():
                 return f"if {self.join(op.args)}:"
-            case "custom" if op.regions:
+            case Custom() if op.regions:
                 return f"custom {self.join(op.args)} adjoint {self.join(op.body.params)}:"
-            case "load" | "store" | "accumulate" | "atomic":
-                label = {"load": " detached", "accumulate": " exclusive"}.get(op.kind, f" {op.attr}") if op.attr else ""
+            case MemoryOp():
                 operand = f", {self.name(op.args[-1])}" if op.writes else ""
-                return f"{op.kind}{label} {op.buffer.name}[{self.join(op.indices)}]{operand}"
-            case "cell":
-                return f"{op.attr.action} {op.buffer.name} {self.join(op.args)}"
-        return " ".join(filter(None, [op.kind, self.join(op.args), "" if op.attr is None else repr(op.attr)]))
+                return f"{op.name}{_qualifier(op)} {op.buffer.name}[{self.join(op.indices)}]{operand}"
+            case Cell():
+                return f"{op.action} {op.buffer.name} {self.join(op.args)}"
+        return " ".join(filter(None, [op.operator or op.name, self.join(op.args), _attribute(op)]))
+
+
+def _qualifier(op: MemoryOp) -> str:
+    match op:
+        case Load(detached=True):
+            return " detached"
+        case Accumulate(exclusive=True):
+            return " exclusive"
+        case Atomic():
+            return f" {op.operation}"
+    return ""
+
+
+def _attribute(op: Op) -> str:
+    match op:
+        case Custom(rule):
+            return repr(str(rule))
+        case Svd(attribute) | Check(attribute) | Print(attribute) | Foreign(attribute):
+            return repr(attribute)
+    return ""

@@ -1,11 +1,11 @@
-"""Copies IR through a builder. Passes override `visit`, or define `visit_<kind>`, to change it on the way."""
+"""Copies IR through a builder. Passes override `visit`, or define `visit_<Op.name>`, to change it on the way."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from ti_adstack.ir import semantics
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import TRUE, Const, Op, Program, Region, Value, written_buffers
+from ti_adstack.ir.ops import If, Load, Loop, Parallel, Scalar, Store, Svd
 
 
 class Rewriter:
@@ -39,42 +39,42 @@ class Rewriter:
         return self.map(region.yields)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        return getattr(self, "visit_" + op.kind, self.copy)(op)
+        return getattr(self, "visit_" + op.name, self.copy)(op)
 
     def copy(self, op: Op) -> Sequence[Value]:
         b, args = self.b, self.map(op.args)
         types = [result.type for result in op.results]
-        if op.kind in semantics.SCALAR:
-            return [b(op.kind, *args, type=types[0])]
-        match op.kind:
-            case "load":
-                return [b.load(op.buffer, args, op.attr)]
-            case "store":
+        match op:
+            case Scalar():
+                return [b(op.operator, *args, type=types[0])]
+            case Load():
+                return [b.load(op.buffer, args, op.detached)]
+            case Store():
                 b.store(op.buffer, args[:-1], args[-1])
                 return []
-            case "svd":
-                return b.pure(op.kind, args, types, op.attr)
-            case "if":
+            case Svd():
+                return b.svd(args, op.sweeps)
+            case If():
                 return b.branch(args[0], lambda: self.inline(op.regions[0]), lambda: self.inline(op.regions[1]))
-            case "loop":
+            case Loop():
                 return self.copy_loop(op)
-            case "parallel":
-                return b.parallel(args, lambda *index: self.inline(op.body, index), op.attr)
+            case Parallel():
+                return b.parallel(args, lambda *index: self.inline(op.body, index), op)
         regions = [
             b.region([param.type for param in region.params], lambda *params, r=region: self.inline(r, params))
             for region in op.regions
         ]
-        return b.op(op.kind, args, types, attr=op.attr, buffer=op.buffer, regions=regions)
+        return b.op(op, args, types, regions)
 
-    def copy_loop(self, op: Op) -> Sequence[Value]:
+    def copy_loop(self, op: Loop) -> Sequence[Value]:
         """Carried values that no trip changes are no longer carried."""
         trips, *inits = self.map(op.args)
         params, yields = op.body.params[1:], op.body.yields
-        guarded = op.attr.guarded and not (inits[0] is TRUE and yields[0] in (TRUE, params[0]))
+        guarded = op.guarded and not (inits[0] is TRUE and yields[0] in (TRUE, params[0]))
         changing = [
             k for k, init in enumerate(op.args[1:]) if yields[k] not in (params[k], init) or (guarded and k == 0)
         ]
-        if op.attr.guarded and not guarded and 0 in changing:
+        if op.guarded and not guarded and 0 in changing:
             changing.remove(0)
 
         def merged(carried: Sequence[Value]) -> list[Value]:
@@ -85,8 +85,8 @@ class Rewriter:
             nexts = self.inline(op.body, [trip, *merged(carried)])
             return [nexts[k] for k in changing]
 
-        attr = dataclasses.replace(op.attr, guarded=guarded)
-        return merged(self.b.loop(trips, [inits[k] for k in changing], body, attr, self.written_in(op)))
+        like = dataclasses.replace(op, guarded=guarded)
+        return merged(self.b.loop(trips, [inits[k] for k in changing], body, like, self.written_in(op)))
 
     def written_in(self, op: Op) -> frozenset | None:
         """What the copy of a loop writes; None from a pass that adds writes to buffers which the loop loads."""

@@ -16,6 +16,9 @@ class Type:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple:
+        return _named, (self.name,)
+
     @property
     def size(self) -> int:
         return max(self.bits // 8, 1)
@@ -36,6 +39,10 @@ BY_NAME = {
     for name in ("u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "f32", "f64")
 }
 BOOL, I32, I64, U32, F16, F32, F64 = (BY_NAME[name] for name in ("u1", "i32", "i64", "u32", "f16", "f32", "f64"))
+
+
+def _named(name: str) -> Type:
+    return BY_NAME[name]
 
 
 def integer(bits: int, signed: bool = True) -> Type:

@@ -5,6 +5,25 @@ from collections.abc import Sequence
 from ti_adstack.errors import AdstackError
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Param, Program, Region, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import (
+    Cell,
+    Check,
+    Custom,
+    Foreign,
+    If,
+    Keep,
+    Load,
+    Loop,
+    Parallel,
+    Print,
+    Random,
+    Scalar,
+    Svd,
+    WarpSum,
+    Worker,
+    Write,
+)
 from ti_adstack.ir.types import BOOL, I32, Type
 
 
@@ -19,7 +38,7 @@ def verify(program: Program) -> Program:
 
 def _require(holds: bool, op: Op | None, problem: str) -> None:
     if not holds:
-        where, kind = (op.where, op.kind) if op else (None, "yield")
+        where, kind = (op.where, op.operator or op.name) if op else (None, "yield")
         raise VerificationError(f"internal error: {kind}: {problem}.", where, "Please report this kernel.")
 
 
@@ -31,7 +50,7 @@ def _verify_region(region: Region, visible: set[Value], top_level: bool = False)
     visible.update(defined)
     for op in region.ops:
         require_visible(op, op.args)
-        _require(top_level or op.kind != "parallel", op, "is nested")
+        _require(top_level or not isinstance(op, Parallel), op, "is nested")
         for inner in op.regions:
             _verify_region(inner, visible)
         _require(_is_well_typed(op), op, f"has wrong types {_types(op.args)} -> {_types(op.results)}")
@@ -48,31 +67,32 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 def _is_well_typed(op: Op) -> bool:
     args, results = _types(op.args), _types(op.results)
-    match op.kind:
-        case "select":
+    match op:
+        case Scalar(Operator.SELECT):
             return args == [BOOL, results[0], results[0]]
-        case "cast":
+        case Scalar(Operator.CAST):
             return len(args) == 1
-        case "bitcast":
+        case Scalar(Operator.BITCAST):
             return args[0].bits == results[0].bits
-        case "load":
+        case Scalar(operator):
+            result = BOOL if operator in semantics.COMPARISONS else args[0]
+            is_known = isinstance(operator, Operator) and semantics.accepts(operator, args[0])
+            return is_known and len(set(args)) == 1 and results == [result]
+        case Load():
             return args == [I32] * len(op.buffer.shape) and results == [op.buffer.type]
-        case "store" | "accumulate" | "atomic":
+        case Write():
             return args == [I32] * len(op.buffer.shape) + [op.buffer.type]
-        case "if":
+        case If():
             return args == [BOOL] and all(_types(arm.yields) == results for arm in op.regions)
-        case "loop":
-            flagged = not op.attr.guarded or (results[:1] == [BOOL] and not op.attr.reverse)
+        case Loop():
+            flagged = not op.guarded or (results[:1] == [BOOL] and not op.reverse)
             return flagged and args == _types(op.body.params) == [I32, *results] and _types(op.body.yields) == results
-        case "parallel":
+        case Parallel():
             return args == _types(op.body.params) == [I32] * len(args) and _types(op.body.yields) == results
-        case "custom":
+        case Custom():
             return all(args == _types(r.yields) + results and _types(r.params) == args + results for r in op.regions)
-        case "warp_sum":
+        case WarpSum():
             return args == [I32, results[0]] and results[1:] == [BOOL]
-        case "check":
+        case Check():
             return args == [BOOL]
-    if op.kind in semantics.SCALAR:
-        result = BOOL if op.kind in semantics.COMPARISONS else args[0]
-        return len(set(args)) == 1 and results == [result] and semantics.accepts(op.kind, args[0])
-    return op.kind in ("cell", "svd", "random", "keep", "worker", "print", "foreign")
+    return isinstance(op, (Cell, Svd, Random, Keep, Worker, Print, Foreign))

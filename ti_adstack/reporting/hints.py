@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from ti_adstack.errors import Location
-from ti_adstack.ir.nodes import WRITES, Buffer, Op, Program, Value, defined_by
+from ti_adstack.ir.nodes import Buffer, Op, Program, Space, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Parallel, Write, defined_by, result_of
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import differentiable_sources
 from ti_adstack.reporting.facts import Hint
@@ -22,7 +24,7 @@ def passed_on(program: Program) -> set[Buffer]:
     writes = _float_writes(program)
     feeding = flow.closure((op.args[-1] for op in writes), differentiable_sources)
     # A load that follows a store in the same iteration has become a `detach` of the stored value.
-    forwarded = {op.args[0] for value in feeding if (op := defined_by(value, "detach"))}
+    forwarded = {op.args[0] for value in feeding if (op := defined_by(value, Operator.DETACH))}
     return {op.buffer for op in _loads(feeding)} | {op.buffer for op in writes if op.args[-1] in forwarded}
 
 
@@ -42,7 +44,7 @@ def _no_gradient(usage: Usage) -> Iterator[Hint]:
 def _cut_paths(usage: Usage, read: set[Buffer] | None) -> Iterator[Hint]:
     for op in _float_writes(usage.case.model.program):
         # An array is known only as one kernel's argument, so its readers cannot be found.
-        if op.buffer.grad or (read is not None and op.buffer.space == "field" and op.buffer not in read):
+        if op.buffer.grad or (read is not None and op.buffer.space is Space.FIELD and op.buffer not in read):
             continue
         loads = _loads(flow.closure([op.args[-1]], differentiable_sources))
         if inputs := sorted({_name(load) for load in loads if load.buffer.grad}):
@@ -61,8 +63,8 @@ def _warnings(usage: Usage) -> Iterator[Hint]:
 def _atomics(usage: Usage) -> Iterator[Hint]:
     tasks = usage.sizing.run.variant.program.body.ops if usage.sizing else []
     first: dict[str, Op] = {}
-    for op in (op for task in tasks if task.kind == "parallel" for op in task.nested()):
-        if (op.kind == "atomic" or (op.kind == "accumulate" and not op.attr)) and op.buffer.is_users:
+    for op in (op for task in tasks if isinstance(task, Parallel) for op in task.nested()):
+        if (isinstance(op, Atomic) or (isinstance(op, Accumulate) and not op.exclusive)) and op.buffer.is_users:
             first.setdefault(_name(op), op)
     for name, op in first.items():
         message = f"The adjoint updates {name} with atomics, since parallel iterations may share its elements."
@@ -70,13 +72,13 @@ def _atomics(usage: Usage) -> Iterator[Hint]:
 
 
 def _float_writes(program: Program) -> list[Op]:
-    writes = (op for op in program.body.walk() if op.kind in WRITES and op.buffer.is_users)
+    writes = (op for op in program.body.walk() if isinstance(op, Write) and op.buffer.is_users)
     return [op for op in writes if op.buffer.type.is_float and not op.buffer.is_gradient]
 
 
 def _loads(values: Iterable[Value]) -> list[Op]:
     """Those under `ti.stop_grad` are left out, since the user meant that cut."""
-    return [op for value in values if (op := defined_by(value, "load")) and not op.attr]
+    return [op for value in values if (op := result_of(value, Load)) and not op.detached]
 
 
 def _name(op: Op) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from ti_adstack.host.native import stacks
 from ti_adstack.host.native.survey import survey
-from ti_adstack.ir.nodes import LoopSource, Op, Region
+from ti_adstack.ir.nodes import LoopSource, Op, Region, Space
+from ti_adstack.ir.ops import Foreign, Loop
 from ti_adstack.options import format_size
 from ti_adstack.passes.analysis import depths
 from ti_adstack.passes.analysis.depths import UserLoop
@@ -33,9 +34,10 @@ class Loops:
         self._written, self._axes = depths.user_loops(model.source), axes_of(model.source)
         self._most_trips = source_trips(model, self._usage.numbers)
         self._chains = depths.chain_depths(model.source, self._trips)
-        self._planned: dict[LoopSource, list[Op]] = defaultdict(list)
+        self._planned: dict[LoopSource | None, list[Op]] = defaultdict(list)
         for op in self._usage.sizing.derivative.plans if self._usage.sizing else ():
-            self._planned[op.attr.source].append(op)
+            assert isinstance(op, Loop)
+            self._planned[op.source].append(op)
 
     @property
     def native_stack_size(self) -> int | None:
@@ -104,7 +106,7 @@ class Loops:
         sizing = self._usage.sizing
         if not sizing:
             return (None, None) if self._usage.stack_bytes else (0, 0)  # Taichi's own are not split by loop
-        own = [stack for stack in sizing.run.variant.scratch if stack.space == "stack" and stack.handle in planned]
+        own = [stack for stack in sizing.run.variant.scratch if stack.space is Space.STACK and stack.handle in planned]
         if own and not self._inspection.knows_stack_bytes:
             return None, None
         per_thread = sum(scratch.elements(stack, sizing.run.numbers) * stack.type.size for stack in own)
@@ -114,7 +116,8 @@ class Loops:
         """As if the kernel had only this loop, those around it and those inside it."""
 
         def trips(op: Op) -> int | None:
-            is_related = op.attr.source in loop.path or loop.source in self._written[op.attr.source].path
+            assert isinstance(op, Loop) and op.source
+            is_related = op.source in loop.path or loop.source in self._written[op.source].path
             return self._trips(op) if is_related else 0
 
         outermost = self._written[loop.path[0]].ops[0]
@@ -122,8 +125,8 @@ class Loops:
         return stacks.stack_size(alone, survey(self._model.trace), trips)
 
 
-def native_reason(foreign: Op | None) -> str:
-    return f"{foreign.attr} is compiled by Taichi alone" if foreign else "strategy='native' was asked for"
+def native_reason(foreign: Foreign | None) -> str:
+    return f"{foreign.construct} is compiled by Taichi alone" if foreign else "strategy='native' was asked for"
 
 
 def _all_known(numbers: Iterable[int | None]) -> list[int] | None:

@@ -96,7 +96,7 @@ class Backward:
         launch = self.launch
         instance, model = launch.instance, launch.case.model
         if model.foreign and instance.options.strategy not in ("auto", "native"):
-            reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.attr}."
+            reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.construct}."
             raise UnsupportedError(reason, model.foreign.where, "Use strategy='auto', which falls back to 'native'.")
         if model.native is None:
             model.native = NativeAdjoint(instance.kernel, model.trace, model.source)
@@ -104,9 +104,8 @@ class Backward:
         trips = source_trips(model, launch.bindings)
         self._native, self.stack_bytes = model.native.prepare(launch.args, trips), model.native.stack_bytes(trips)
         if model.foreign and instance.options.strategy == "auto":
-            reason = (
-                f"{model.foreign.attr} is compiled by Taichi alone, so `{instance.name}` uses Taichi's own adjoint."
-            )
+            construct = model.foreign.construct
+            reason = f"{construct} is compiled by Taichi alone, so `{instance.name}` uses Taichi's own adjoint."
             instance.warn(reason, model.foreign.where, "Pass strategy='native' to say that this is meant.")
 
 

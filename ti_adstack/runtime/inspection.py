@@ -8,6 +8,7 @@ import taichi as ti
 from ti_adstack.errors import OptionError
 from ti_adstack.host import fields, frontend, kernels, state
 from ti_adstack.ir.nodes import LoopSource, Op, Program
+from ti_adstack.ir.ops import Custom
 from ti_adstack.passes.analysis import depths, flow, needs
 from ti_adstack.passes.transforms.counting import Tally, counting_program
 from ti_adstack.passes.transforms.randomness import SEEDS
@@ -98,7 +99,7 @@ def _count_trips(launch: Launch) -> dict[Axis, int]:
 def _can_count(loop: Op, model: Model) -> bool:
     """A count that follows what the kernel itself writes would be wrong without those writes, or endless."""
     around = (*model.activity.around[loop], loop)
-    if model.intervals.is_counted(loop.body.params[0]) or any(op.kind == "custom" for op in around):
+    if model.intervals.is_counted(loop.body.params[0]) or any(isinstance(op, Custom) for op in around):
         return False
     deciding = {*around, *(value.op for value in flow.closure(v for op in around for v in flow.controls(op)))}
     return not any(op.has_effect or needs.is_unrepeatable(op) or op.buffer in model.written for op in deciding if op)

@@ -9,7 +9,7 @@ import numpy as np
 from ti_adstack.backends.interface import Memory
 from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays, kernels, state
-from ti_adstack.ir.nodes import Buffer, Op
+from ti_adstack.ir.nodes import Buffer, Op, Space
 from ti_adstack.passes.transforms.randomness import SEEDS
 from ti_adstack.runtime import recording
 from ti_adstack.runtime.derivative import Derivative
@@ -74,7 +74,7 @@ class Launch:
         return [(store, store.save(box)) for store, box in located]
 
     def array_of(self, buffer: Buffer) -> arrays.Array | None:
-        if buffer.space != "array":
+        if buffer.space is not Space.ARRAY:
             return None
         if buffer in self.arrays:
             return self.arrays[buffer]

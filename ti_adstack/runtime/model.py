@@ -10,6 +10,8 @@ from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.ir.nodes import Buffer, Op, Param, written_buffers
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Cell, CellAction, Foreign, Load, Loop, Parallel, Print, Store
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
@@ -43,8 +45,8 @@ class Model:
         self.hazards = Hazards(self.activity, self.needed, self.intervals)
         self.written = written_buffers(self.program.body)
         ops = self.activity.around
-        self.counters = [op.body.params[0] for op in ops if op.kind == "loop"]
-        self.foreign = next((op for op in ops if op.kind == "foreign"), None)
+        self.counters = [op.body.params[0] for op in ops if isinstance(op, Loop)]
+        self.foreign = next((op for op in ops if isinstance(op, Foreign)), None)
         self.is_native = bool(self.foreign) or context.options.strategy == "native"
         backend = "taichi" if context.options.backend == "taichi" else "auto"
         self.forward_context = dataclasses.replace(
@@ -53,7 +55,7 @@ class Model:
         unrepeatable = (op for op in ops if needs.is_unrepeatable(op) and not self.needed.isdisjoint(op.results))
         self.always_recorded = frozenset(() if self.is_native else (*unrepeatable, *self.hazards.contests))
         self.draws = SEEDS[0] in self.program.params()
-        self.read = {op.buffer for op in ops if op.buffer and op.kind != "store"}
+        self.read = {op.buffer for op in ops if op.buffer and not isinstance(op, Store)}
         self.can_replay = not self.foreign and not any(buffer.is_gradient for buffer in self.read)
         self.arrays = [part for array in trace.arrays if array not in aliases for part in (array, array.grad) if part]
         self.leaves_records = not self.is_native and (bool(self.always_recorded) or SEEDS[0] in self.needed)
@@ -61,10 +63,10 @@ class Model:
         # Whether Taichi's own forward pass would leave too little for the adjoint, or for a second run.
         ordered = fixes_order or lowered.fixes_order
         for_adjoint = self.leaves_records or (ordered and bool(self.activity.ops) and not self.is_native)
-        for_replay = repeatable and (ordered or self.draws or any(op.kind == "print" for op in ops))
+        for_replay = repeatable and (ordered or self.draws or any(isinstance(op, Print) for op in ops))
         for_bits = context.options.deterministic and any(map(_sums_floats, ops))
         # Taichi aborts on an atomic product that it can turn into a plain one.
-        for_taichi = any(op.attr == "mul" for op in self.source.body.walk() if op.kind == "atomic")
+        for_taichi = any(op.operation is Operator.MUL for op in self.source.body.walk() if isinstance(op, Atomic))
         self.runs_forward = not self.foreign and (for_replay or for_bits or for_adjoint or for_taichi)
         wanted = context.options.forward == "always" or (context.options.forward == "auto" and bool(self.activity.ops))
         self.prefers_forward = wanted and not self.is_native
@@ -104,8 +106,8 @@ class Model:
     @functools.cached_property
     def loses_gradients(self) -> Op | None:
         """A deactivation that frees the cells in which this same kernel's adjoint has to leave a gradient."""
-        loaded = {op.buffer.structure for op in self.activity.ops if op.kind == "load"}
-        freeing = (op for op in self.activity.around if op.kind == "cell" and op.attr.action == "deactivate")
+        loaded = {op.buffer.structure for op in self.activity.ops if isinstance(op, Load)}
+        freeing = (op for op in self.activity.around if isinstance(op, Cell) and op.action is CellAction.DEACTIVATE)
         return next((op for op in freeing if op.buffer in loaded), None)
 
 
@@ -139,5 +141,5 @@ class Case:
 
 
 def _sums_floats(op: Op) -> bool:
-    adds = op.kind in ("accumulate", "atomic") and op.buffer.type.is_float
-    return adds or (op.kind == "parallel" and any(result.type.is_float for result in op.results))
+    adds = isinstance(op, (Accumulate, Atomic)) and op.buffer.type.is_float
+    return adds or (isinstance(op, Parallel) and any(result.type.is_float for result in op.results))

@@ -9,7 +9,7 @@ from ti_adstack.backends.interface import Executable, Memory
 from ti_adstack.errors import LimitError, Location, NotFiniteError, UnsupportedError
 from ti_adstack.host.kernels import AssertionFailure
 from ti_adstack.host.state import Device
-from ti_adstack.ir.nodes import Buffer, Param, Program
+from ti_adstack.ir.nodes import Buffer, Param, Program, Space
 from ti_adstack.ir.verifier import verify
 from ti_adstack.options import Options
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
@@ -68,8 +68,8 @@ class Variant:
         self.program, self.runnable, self.arena = program, runnable, runnable.context.arena
         self.executable = _executable(program, runnable.backend, runnable.context)
         buffers = program.buffers()
-        self.scratch = [buffer for buffer in buffers if buffer.space in ("stack", "scratch")]
-        results = {buffer: scratch.elements(buffer, {}) for buffer in buffers if buffer.space == "result"}
+        self.scratch = [buffer for buffer in buffers if buffer.space in (Space.STACK, Space.SCRATCH)]
+        results = {buffer: scratch.elements(buffer, {}) for buffer in buffers if buffer.space is Space.RESULT}
         self.results = scratch.Layout(results, program.where).allocate(on_host=True)
         self.is_compiled = False
         self._layouts: dict[tuple[int, ...], scratch.Layout] = {}
@@ -100,7 +100,7 @@ class Run:
         self._layout: scratch.Layout | None = None
 
     def threads_of(self, buffer: Buffer) -> int:
-        return self.variant.executable.threads_of(buffer, self.numbers) if buffer.space == "stack" else 1
+        return self.variant.executable.threads_of(buffer, self.numbers) if buffer.space is Space.STACK else 1
 
     def elements(self, buffer: Buffer) -> int:
         return scratch.elements(buffer, self.numbers) * self.threads_of(buffer)

@@ -11,10 +11,10 @@ from ti_adstack import limits
 from ti_adstack.backends.interface import Memory, pool_of
 from ti_adstack.errors import LimitError, Location
 from ti_adstack.host import arrays
-from ti_adstack.ir.nodes import Buffer, Const
+from ti_adstack.ir.nodes import Buffer, Const, Space
 from ti_adstack.ir.types import Type
 
-Pool = tuple[str, Type]
+Pool = tuple[Space, Type]
 
 _ALIGNMENT = 64  # bytes
 _LARGEST_KEPT = 64 * 2**20  # bytes of one pool that stay allocated between launches

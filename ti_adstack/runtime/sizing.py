@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ti_adstack import limits
 from ti_adstack.errors import BudgetError, LimitError
-from ti_adstack.ir.nodes import Op, Param
+from ti_adstack.ir.nodes import Op, Param, Space
+from ti_adstack.ir.ops import Loop
 from ti_adstack.options import format_size
 from ti_adstack.passes.transforms.faults import ENDLESS
 from ti_adstack.runtime.derivative import Derivative
@@ -44,7 +45,7 @@ def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[A
     run(bindings)
     counts = dict(zip(tally.positions, run.variant.read(tally.buffer), strict=True))
     for counter, count in counts.items():
-        if count == limits.MAX_TRIPS and counter.op and counter.op.attr.guarded:
+        if count == limits.MAX_TRIPS and isinstance(counter.op, Loop) and counter.op.guarded:
             raise LimitError(ENDLESS.message, counter.op.where, "Give the loop an exit that every iteration reaches.")
     return with_counts(bound, numbers, {counter.op: count for counter, count in counts.items() if counter.op}, budget)
 
@@ -92,7 +93,7 @@ def _sized(derivative: Derivative, numbers: Mapping[Param, int], trips: dict[Op,
     run = derivative.adjoint(tuple(levels.values())).at({**numbers, **capacities})
     sizes: Counter[Op] = Counter()
     for buffer in run.variant.scratch:
-        if buffer.space == "stack":
+        if buffer.space is Space.STACK:
             sizes[buffer.handle] += run.elements(buffer) * buffer.type.size
     return Sizing(derivative, run, trips, levels, sizes, sizes.total())
 

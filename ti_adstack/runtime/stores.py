@@ -9,7 +9,7 @@ import numpy as np
 from ti_adstack.errors import AdstackError
 from ti_adstack.host import arrays, copies, fields
 from ti_adstack.host.storage import Saved
-from ti_adstack.ir.nodes import Buffer, Const
+from ti_adstack.ir.nodes import Buffer, Const, Space
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.footprint import WHOLE_STRUCTURE
@@ -20,7 +20,7 @@ class Store:
 
     def __init__(self, buffer: Buffer, array: arrays.Array | None, is_cpu: bool) -> None:
         self.buffer, self.array = buffer, array
-        self.is_structure = buffer.space == "structure"
+        self.is_structure = buffer.space is Space.STRUCTURE
         self.is_gradient = buffer.is_gradient  # or, later, an array that is found to be the gradient of another
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         self.whole: Box = WHOLE_STRUCTURE if self.is_structure else tuple((0, extent) for extent in shape)
@@ -44,7 +44,7 @@ class Store:
 
     @property
     def is_destroyed(self) -> bool:
-        return self.buffer.space == "field" and self.buffer.handle.tree.destroyed
+        return self.buffer.space is Space.FIELD and self.buffer.handle.tree.destroyed
 
     def element(self, index: tuple[int, ...]) -> Box:
         """`index` is the user's, and for a field is padded as Taichi's accessors take it."""

@@ -11,7 +11,7 @@ import taichi as ti
 from ti_adstack.capture.lowering import lower
 from ti_adstack.errors import AdstackError, OptionError, UnsupportedError
 from ti_adstack.host import kernels, state
-from ti_adstack.ir.nodes import Buffer, written_buffers
+from ti_adstack.ir.nodes import Buffer, Space, written_buffers
 from ti_adstack.ir.types import Type
 from ti_adstack.runtime.dispatch import dispatcher
 from ti_adstack.runtime.instance import Instance
@@ -68,7 +68,7 @@ class BridgedKernel:
             trace = instance.capture(args)
             written = written_buffers(lower(trace).program.body)
             for field in (*trace.fields, *written):
-                if field.space in ("field", "structure") and (field.grad or field in written):
+                if field.space in (Space.FIELD, Space.STRUCTURE) and (field.grad or field in written):
                     raise UnsupportedError(
                         f"`{self.name}` writes the field `{field.name}`, or needs its gradient, unseen by torch.",
                         self.where,

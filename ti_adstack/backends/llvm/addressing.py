@@ -1,9 +1,11 @@
 """Gives every access one flat offset, so that its arithmetic is shared and moved out of loops like any other."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Value, const, i32
+from ti_adstack.ir.ops import Load, MemoryOp
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32, I64
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
@@ -25,13 +27,13 @@ class _Flattening(Rewriter):
         self.flat: dict[Buffer, Buffer] = {}
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if not op.buffer:
+        if not isinstance(op, MemoryOp):
             return self.copy(op)
         flat, rank = self.flattened(op.buffer), len(op.buffer.shape)
         args = [self.offset(op.buffer, self.map(op.indices)), *self.map(op.args[rank:])]
-        if op.kind == "load":
+        if isinstance(op, Load):
             return [self.b.load(flat, args)]
-        return self.b.op(op.kind, args, [result.type for result in op.results], attr=op.attr, buffer=flat)
+        return self.b.op(dataclasses.replace(op, buffer=flat), args, [result.type for result in op.results])
 
     def flattened(self, buffer: Buffer) -> Buffer:
         if buffer not in self.flat:
@@ -45,8 +47,8 @@ class _Flattening(Rewriter):
         type = I32 if last_offset(buffer) < 2**31 else I64
         offset: Value = const(type, 0)
         for axis, divisor, modulus, stride in sorted(buffer.layout, key=lambda digit: index[digit.axis].depth):
-            digit = b("floordiv", index[axis], divisor)
-            offset = b("add", offset, b("mul", b.cast(b("mod", digit, modulus) if modulus else digit, type), stride))
+            digit = b.floordiv(index[axis], divisor)
+            offset = b.add(offset, b.mul(b.cast(b.mod(digit, modulus) if modulus else digit, type), stride))
         return offset
 
     def written_in(self, op: Op) -> frozenset:

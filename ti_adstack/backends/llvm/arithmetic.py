@@ -4,56 +4,58 @@ from collections.abc import Sequence
 
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, tag
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Const, Op
+from ti_adstack.ir.nodes import Const
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Scalar
 from ti_adstack.ir.types import BOOL, Type
 
 _FLOAT_INSTRUCTIONS = {
-    **{kind: f"f{kind}" for kind in ("add", "sub", "mul", "div", "rem")},
-    "lt": "fcmp olt",
-    "le": "fcmp ole",
-    "eq": "fcmp oeq",
-    "ne": "fcmp une",
+    **{operator: f"f{operator}" for operator in (Operator.ADD, Operator.SUB, Operator.MUL, Operator.DIV, Operator.REM)},
+    Operator.LT: "fcmp olt",
+    Operator.LE: "fcmp ole",
+    Operator.EQ: "fcmp oeq",
+    Operator.NE: "fcmp une",
 }
 _FLOAT_INTRINSICS = {
-    "abs": "fabs",
-    "min": "minnum",
-    "max": "maxnum",
-    **{k: k for k in ("sqrt", "floor", "ceil", "round")},
+    Operator.ABS: "fabs",
+    Operator.MIN: "minnum",
+    Operator.MAX: "maxnum",
+    **{k: str(k) for k in (Operator.SQRT, Operator.FLOOR, Operator.CEIL, Operator.ROUND)},
 }
 
 
-def emit(f: Function, op: Op, args: Sequence[Operand]) -> Operand:
+def emit(f: Function, op: Scalar, args: Sequence[Operand]) -> Operand:
     type = op.args[-1].type
-    match op.kind:
-        case "select":
+    match op.operator:
+        case Operator.SELECT:
             return f.select(*args)
-        case "cast":
+        case Operator.CAST:
             return cast(f, args[0], type, op.results[0].type)
-        case "bitcast":
+        case Operator.BITCAST:
             return f.convert("bitcast", args[0], element_of(op.results[0].type))
-        case kind if kind in semantics.INTEGER_DIVISIONS and not type.is_float:
+        case operator if operator in semantics.INTEGER_DIVISIONS and not type.is_float:
             is_safe = isinstance(op.args[1], Const) and op.args[1].value > 0
-            return _divide(f, kind, type.is_signed, args[0], args[1], is_safe)
-    return apply(f, op.kind, type, args)
+            return _divide(f, operator, type.is_signed, args[0], args[1], is_safe)
+    return apply(f, op.operator, type, args)
 
 
-def apply(f: Function, kind: str, type: Type, args: Sequence[Operand]) -> Operand:
-    return _float(f, kind, args) if type.is_float else _integer(f, kind, type, args)
+def apply(f: Function, operator: Operator, type: Type, args: Sequence[Operand]) -> Operand:
+    return _float(f, operator, args) if type.is_float else _integer(f, operator, type, args)
 
 
-def _float(f: Function, kind: str, args: Sequence[Operand]) -> Operand:
+def _float(f: Function, operator: Operator, args: Sequence[Operand]) -> Operand:
     first = args[0]
-    if kind in _FLOAT_INSTRUCTIONS:
-        return f.binary(_FLOAT_INSTRUCTIONS[kind], *args)
-    if kind in _FLOAT_INTRINSICS:
-        return f.intrinsic(_FLOAT_INTRINSICS[kind], *args)
-    if kind in semantics.TRANSCENDENTAL:
-        return call_helper(f, "math", kind, [[arg] for arg in args], 1)[0]
-    if kind == "scale":
+    if operator in _FLOAT_INSTRUCTIONS:
+        return f.binary(_FLOAT_INSTRUCTIONS[operator], *args)
+    if operator in _FLOAT_INTRINSICS:
+        return f.intrinsic(_FLOAT_INTRINSICS[operator], *args)
+    if operator in semantics.TRANSCENDENTAL:
+        return call_helper(f, "math", operator, [[arg] for arg in args], 1)[0]
+    if operator is Operator.SCALE:
         return f.select(
             f.binary("fcmp une", first, 0), f.binary("fmul", *args), constant(first.element, 0, first.lanes)
         )
-    return f.value(first.element, first.lanes, f"fneg {first}") if kind == "neg" else first
+    return f.value(first.element, first.lanes, f"fneg {first}") if operator is Operator.NEG else first
 
 
 def call_helper(
@@ -72,34 +74,34 @@ def call_helper(
     return [f.load(f.offset(output, position * width), lanes) for position in range(count)]
 
 
-def _integer(f: Function, kind: str, type: Type, args: Sequence[Operand]) -> Operand:
+def _integer(f: Function, operator: Operator, type: Type, args: Sequence[Operand]) -> Operand:
     first, sign = args[0], "s" if type.is_signed else "u"
-    match kind:
-        case "lt" | "le":
-            return f.binary(f"icmp {sign}{kind}", *args)
-        case "eq" | "ne":
-            return f.binary(f"icmp {kind}", *args)
-        case "min" | "max":
-            return f.intrinsic(sign + kind, *args)
-        case "neg":
+    match operator:
+        case Operator.LT | Operator.LE:
+            return f.binary(f"icmp {sign}{operator}", *args)
+        case Operator.EQ | Operator.NE:
+            return f.binary(f"icmp {operator}", *args)
+        case Operator.MIN | Operator.MAX:
+            return f.intrinsic(sign + operator, *args)
+        case Operator.NEG:
             return f.binary("sub", constant(first.element, 0, first.lanes), first)
-        case "not":
+        case Operator.NOT:
             return f.binary("xor", first, -1)
-        case "abs":
+        case Operator.ABS:
             return f.intrinsic("abs", first, constant("i1", 0)) if type.is_signed else first
-        case "popcnt":
+        case Operator.POPCNT:
             return f.intrinsic("ctpop", first)
-        case "clz":
+        case Operator.CLZ:
             return f.intrinsic("ctlz", first, constant("i1", 0))
-        case "shl" | "shr":
-            instruction = "shl" if kind == "shl" else "ashr" if type.is_signed else "lshr"
+        case Operator.SHL | Operator.SHR:
+            instruction = "shl" if operator is Operator.SHL else "ashr" if type.is_signed else "lshr"
             return f.binary(instruction, first, f.binary("and", args[1], type.bits - 1))
-    return f.binary(kind, *args)
+    return f.binary(operator, *args)
 
 
-def _divide(f: Function, kind: str, is_signed: bool, a: Operand, divisor: Operand, is_safe: bool) -> Operand:
+def _divide(f: Function, operator: Operator, is_signed: bool, a: Operand, divisor: Operand, is_safe: bool) -> Operand:
     zero, one = (constant(a.element, number, a.lanes) for number in (0, 1))
-    is_remainder = kind in ("rem", "mod")
+    is_remainder = operator in (Operator.REM, Operator.MOD)
     if not is_safe:
         # Dividing the least integer by -1 traps too, so both signs are flipped instead.
         flips = f.binary("icmp eq", divisor, -1) if is_signed else constant("i1", 0, a.lanes)
@@ -109,7 +111,7 @@ def _divide(f: Function, kind: str, is_signed: bool, a: Operand, divisor: Operan
         return f.binary("urem" if is_remainder else "udiv", a, divisor)
     quotient = f.binary("sdiv", a, divisor)
     remainder = f.binary("sub", a, f.binary("mul", quotient, divisor))
-    if kind in ("div", "rem"):
+    if operator in (Operator.DIV, Operator.REM):
         return remainder if is_remainder else quotient
     rounded_up = f.binary(
         "and", f.binary("icmp ne", remainder, 0), f.binary("icmp slt", f.binary("xor", remainder, divisor), 0)

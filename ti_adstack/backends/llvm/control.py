@@ -10,6 +10,7 @@ from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir.nodes import Op, Region, Value
+from ti_adstack.ir.ops import If, Loop
 
 _MOST_TILES = 12  # more would not stay in the first-level cache
 
@@ -29,7 +30,7 @@ class ControlEmitter(Emitter):
         self.region(region)
         return [self.like(value, result) for value, result in zip(region.yields, results, strict=True)]
 
-    def emit_if(self, op: Op) -> Sequence[Operand]:
+    def emit_if(self, op: If) -> Sequence[Operand]:
         f, [then, otherwise] = self.f, op.regions
         if op.args[0] not in self.varying:
             return f.branch(
@@ -51,12 +52,12 @@ class ControlEmitter(Emitter):
         with self.masked(mask):
             return self.f.branch(self.f.any(mask), lambda: self.run(arm, op.results), lambda: zeros)
 
-    def emit_loop(self, op: Op) -> Sequence[Operand]:
+    def emit_loop(self, op: Loop) -> Sequence[Operand]:
         if op in self.vectorised:
             return self._loop_across_lanes(op, self.vectorised[op])
         f, (counter, *params), outer = self.f, op.body.params, self.mask
         lane_trips = self.vector(op.args[0]) if op.args[0] in self.varying else None
-        lane_flags = op.attr.guarded and params[0] in self.varying
+        lane_flags = op.guarded and params[0] in self.varying
         trips = self[op.args[0]]
         if outer and lane_trips:
             trips = f.reduce("smax", f.select(outer, lane_trips, constant("i32", 0, outer.lanes)))
@@ -65,13 +66,13 @@ class ControlEmitter(Emitter):
 
         def test(step: Operand, _: Operand, *carried: Operand) -> Operand:
             nonlocal live
-            self.values[counter] = f.binary("sub", f.binary("sub", trips, 1), step) if op.attr.reverse else step
+            self.values[counter] = f.binary("sub", f.binary("sub", trips, 1), step) if op.reverse else step
             if live and lane_trips:
                 live = f.binary("and", live, f.binary("icmp slt", f.splat(self[counter], live.lanes), lane_trips))
             if live and lane_flags:
                 live = f.binary("and", live, carried[0])
             goes_on = f.binary("icmp slt", step, trips)
-            if op.attr.guarded and not lane_flags:
+            if op.guarded and not lane_flags:
                 goes_on = f.binary("and", goes_on, carried[0])
             return f.binary("and", goes_on, f.any(live)) if live and lane_flags else goes_on
 

@@ -13,8 +13,9 @@ from ti_adstack.backends.llvm.frame import Frame
 from ti_adstack.backends.llvm.lanes import Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
 from ti_adstack.backends.llvm.tiles import Tile
-from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Value, defined_by
+from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Space, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Scalar, Store, Svd, Worker, defined_by
 from ti_adstack.ir.types import BOOL, F32, F64
 from ti_adstack.passes.analysis import flow
 
@@ -82,10 +83,10 @@ class Emitter:
 
     def region(self, region: Region) -> None:
         for op in region.ops:
-            results = [self.scalar(op)] if op.kind in semantics.SCALAR else getattr(self, "emit_" + op.kind)(op)
+            results = [self.scalar(op)] if isinstance(op, Scalar) else getattr(self, "emit_" + op.name)(op)
             self.values.update(zip(op.results, results, strict=True))
 
-    def scalar(self, op: Op) -> Operand:
+    def scalar(self, op: Scalar) -> Operand:
         [result] = op.results
         if result in self.varying:
             if (stride := self._stride(op)) is None:
@@ -97,21 +98,21 @@ class Emitter:
         if op.results[0].type.is_float or any(self[arg].lanes for arg in op.args):
             return None
         strides, last = [self.strides.get(arg, 0) for arg in op.args], op.args[-1]
-        match op.kind:
-            case "add":
+        match op.operator:
+            case Operator.ADD:
                 return strides[0] + strides[1]
-            case "sub":
+            case Operator.SUB:
                 return strides[0] - strides[1]
-            case "mul" if isinstance(last, Const):
+            case Operator.MUL if isinstance(last, Const):
                 return strides[0] * last.value
         return None
 
-    def emit_worker(self, op: Op) -> Sequence[Operand]:
+    def emit_worker(self, op: Worker) -> Sequence[Operand]:
         return [self.worker]
 
-    def emit_svd(self, op: Op) -> Sequence[Operand]:
+    def emit_svd(self, op: Svd) -> Sequence[Operand]:
         entries = [self.like(arg, op.results[0]) for arg in op.args]
-        return arithmetic.call_helper(self.f, "svd", "svd3", [entries], len(op.results), constant("i32", op.attr))
+        return arithmetic.call_helper(self.f, "svd", "svd3", [entries], len(op.results), constant("i32", op.sweeps))
 
     # Memory
 
@@ -119,7 +120,7 @@ class Emitter:
         if buffer not in self._bases:
             f, element = self.f, "i8" if buffer.type is BOOL else element_of(buffer.type)
             base = self.frame.read(f, buffer.handle, f"{element}*")
-            if buffer.space == "stack":
+            if buffer.space is Space.STACK:
                 capacity = self[buffer.handle.shape[0]]
                 with f.at_entry():
                     entries = f.binary("mul", f.convert("sext", capacity, "i64"), self.lanes.width if self.lanes else 1)
@@ -128,85 +129,89 @@ class Emitter:
         return self._bases[buffer]
 
     def size(self, buffer: Buffer) -> Operand:
-        if buffer.space == "field":
+        if buffer.space is Space.FIELD:
             return constant("i32", last_offset(buffer.handle) + 1)
         size = constant("i32", 1)
         for extent in buffer.handle.shape:
             size = self.f.binary("mul", size, self[extent])
         return size
 
-    def place(self, op: Op) -> access.Place:
+    def address(self, op: Op) -> access.Address:
         index, base = op.args[0], self.base(op.buffer)
         offset = self[index]
-        if op.buffer.space == "stack" and self.lanes:
-            return access.Place(
+        if op.buffer.space is Space.STACK and self.lanes:
+            return access.Address(
                 base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None
             )
-        place = access.Place(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
-        if self.lanes and self.lanes.is_streaming and place.is_contiguous and self._is_large(op.buffer):
-            access.prefetch(self.f, place, op.buffer.type.size)
-        return place
+        address = access.Address(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
+        if self.lanes and self.lanes.is_streaming and address.is_contiguous and self._is_large(op.buffer):
+            access.prefetch(self.f, address, op.buffer.type.size)
+        return address
 
     def _is_large(self, buffer: Buffer) -> bool:
-        return buffer.space == "array" or (buffer.space == "field" and last_offset(buffer.handle) > _STAYS_IN_CACHE)
+        return buffer.space is Space.ARRAY or (
+            buffer.space is Space.FIELD and last_offset(buffer.handle) > _STAYS_IN_CACHE
+        )
 
     def operand(self, op: Op) -> Operand:
-        is_pushed = op.buffer.space == "stack" and self.lanes
+        is_pushed = op.buffer.space is Space.STACK and self.lanes
         value = self.vector(op.args[1]) if is_pushed else self.like(op.args[1], op.args[1])
         return self.f.convert("zext", value, "i8") if op.buffer.type is BOOL else value
 
-    def emit_load(self, op: Op) -> Sequence[Operand]:
+    def emit_load(self, op: Load) -> Sequence[Operand]:
         f, [result] = self.f, op.results
         if op in self.tiles:
             tile, trip = self.tiles[op]
             return [f.load(tile.slot(trip), tile.lanes)]
-        place = self.place(op)
-        if op.buffer.space == "stack" and self.lanes:
-            value = f.load(f.offset(place.base, place.offset), self.lanes.width)
+        address = self.address(op)
+        if op.buffer.space is Space.STACK and self.lanes:
+            value = f.load(f.offset(address.base, address.offset), self.lanes.width)
         else:
-            value = access.load(f, place)
+            value = access.load(f, address)
         value = f.splat(value, self.lanes.width) if self.lanes and result in self.varying else value
         return [f.binary("icmp ne", value, 0) if result.type is BOOL else value]
 
-    def emit_store(self, op: Op) -> Sequence[Operand]:
-        access.store(self.f, self.place(op), self.operand(op))
+    def emit_store(self, op: Store) -> Sequence[Operand]:
+        access.store(self.f, self.address(op), self.operand(op))
         return ()
 
-    def emit_accumulate(self, op: Op) -> Sequence[Operand]:
+    def emit_accumulate(self, op: Accumulate) -> Sequence[Operand]:
         f = self.f
         if op in self.tiles:
             assert self.mask
             (tile, trip), term = self.tiles[op], self.vector(op.args[1])
             f.store(tile.slot(trip), f.select(self.mask, term, constant(term.element, 0, term.lanes)))
             return ()
-        place, value = self.place(op), self.operand(op)
-        widened = defined_by(op.args[1], "cast")
-        if place.mask and place.stride == 0 and widened and (widened.args[0].type, op.buffer.type) == (F32, F64):
+        address, value = self.address(op), self.operand(op)
+        widened = defined_by(op.args[1], Operator.CAST)
+        if address.mask and address.stride == 0 and widened and (widened.args[0].type, op.buffer.type) == (F32, F64):
             # The lanes are added as a tree, which loses too little in f32 to pay for widening each one.
-            value = f.convert("fpext", access.sum_of_lanes(f, self.vector(widened.args[0]), place.mask), "double")
-            place = place._replace(mask=None)
-        if op.attr or self.is_alone is None:
-            access.add(f, place, value)
+            value = f.convert("fpext", access.sum_of_lanes(f, self.vector(widened.args[0]), address.mask), "double")
+            address = address._replace(mask=None)
+        if op.exclusive or self.is_alone is None:
+            access.add(f, address, value)
         else:
-            f.when(self.is_alone, lambda: access.add(f, place, value), lambda: access.add_atomically(f, place, value))
+            f.when(
+                self.is_alone, lambda: access.add(f, address, value), lambda: access.add_atomically(f, address, value)
+            )
         return ()
 
-    def emit_atomic(self, op: Op) -> Sequence[Operand]:
-        old = access.update_atomically(self.f, self.place(op), self.operand(op), op.attr, op.buffer.type)
+    def emit_atomic(self, op: Atomic) -> Sequence[Operand]:
+        old = access.update_atomically(self.f, self.address(op), self.operand(op), op.operation, op.buffer.type)
         return [self.f.binary("icmp ne", old, 0) if op.buffer.type is BOOL else old]
 
 
 def _varying_values(op: Op, counter: Value) -> set[Value]:
     """Those that can differ between lanes when `counter` does."""
     users: dict[Value, list[Value]] = defaultdict(list)
-    start = [counter, *op.body.params[1:]] if op.kind == "loop" else [counter]
+    start = [counter, *op.body.params[1:]] if isinstance(op, Loop) else [counter]
     for inner in op.nested():
-        if inner.kind == "atomic" or (inner.buffer and inner.buffer.space == "stack"):
+        if isinstance(inner, Atomic) or (inner.buffer and inner.buffer.space is Space.STACK):
             start += inner.results
         for value in flow.defined_values(inner):
             for source in flow.sources(value):
                 users[source].append(value)
-        if inner.kind == "loop":
+        if isinstance(inner, Loop):
             for param, result in zip(inner.body.params[1:], inner.results, strict=True):
                 users[result].append(param)
     return flow.closure(start, users.__getitem__)

@@ -14,7 +14,8 @@ from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Buffer, Op, Param, Program
+from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space
+from ti_adstack.ir.ops import Parallel, Print
 from ti_adstack.ir.types import F16
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -26,11 +27,11 @@ _LARGE_PROGRAM = 3000  # operations
 def obstacle(program: Program) -> tuple[str, Op] | None:
     """What this back end cannot compile, if anything."""
     for op in program.body.walk():
-        if op.kind == "print":
+        if isinstance(op, Print):
             return "print, in a forward pass that records values", op
-        if op.buffer and (op.buffer.container or op.buffer.space == "structure"):
+        if op.buffer and (op.buffer.container or op.buffer.space is Space.STRUCTURE):
             return "a sparse field", op
-        if op.buffer and op.buffer.space == "field" and op.buffer.layout is None:
+        if op.buffer and op.buffer.space is Space.FIELD and op.buffer.layout is None:
             return "a quantised field", op
         if any(value.type is F16 for value in (*op.args, *op.results)):
             return "f16", op
@@ -44,15 +45,15 @@ class LlvmExecutable:
         tasks = [op for op in self._program.body.ops if op.regions]
         self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
         self._emitter = EntryEmitter(self._lanes, chooser, deterministic)
-        self._workers = [task.attr.workers for task in tasks if task.kind == "parallel"]
+        self._workers = [task.workers for task in tasks if isinstance(task, Parallel)]
         self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
         self._launch: Callable[[Bindings], None] | None = None
 
-    def threads_of(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
+    def threads_of(self, stack: Buffer, numbers: Mapping[Any, Any]) -> int:
         task = self._tasks.get(stack)  # None if flattening the addresses showed that nothing reads the stack
-        if task is None or task.kind != "parallel":
+        if task is None or not isinstance(task, Parallel):
             return 1
-        return numbers[task.attr.workers] * (self._lanes[task].width if task in self._lanes else 1)
+        return numbers[task.workers] * (self._lanes[task].width if task in self._lanes else 1)
 
     @functools.cached_property
     def _module(self) -> Any:
@@ -64,7 +65,7 @@ class LlvmExecutable:
     def compile(self) -> None:
         if self._launch is None:
             ops = list(self._program.body.walk())
-            inline = sum(op.kind in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
+            inline = sum(op.operator in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
             quick = len(ops) > _LARGE_PROGRAM
             helpers = sorted(self._module.helpers)
             self._code = jit.compile_module(self.source(), ENTRY, helpers=helpers, inline_helpers=inline, quick=quick)
@@ -80,7 +81,7 @@ class LlvmExecutable:
         """Fills in once what no launch changes."""
         pool, slots = threads.pool(), self._emitter.frame.slots
         fixed: dict[Any, int] = {POOL: pool.address, RUN_POOL: pool.run_address}
-        fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space == "field"})
+        fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space is Space.FIELD})
         frame = (ctypes.c_uint64 * len(slots))(*(fixed.get(key, 0) for key in slots))
         numbers = [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)]
         arrays = [(key, slot) for key, slot in slots.items() if isinstance(key, Buffer) and key not in fixed]

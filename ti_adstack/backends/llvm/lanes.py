@@ -5,7 +5,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Const, Op, Value, defined_by, free_values
+from ti_adstack.ir.nodes import Const, Op, Space, Value, free_values
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Store, Svd, defined_by
 from ti_adstack.ir.types import F64
 from ti_adstack.passes.analysis import accesses, dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -32,18 +34,18 @@ class LaneChooser:
 
     def choose(self, task: Op) -> dict[Op, Lanes]:
         """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
-        loops = [op for op in (task, *task.nested()) if op.kind == "loop"]
-        options = [
+        loops = [op for op in (task, *task.nested()) if isinstance(op, Loop)]
+        options: list[dict[Op, Lanes]] = [
             {loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}
         ]
-        if task.kind == "parallel":
+        if isinstance(task, Parallel):
             options += [{task: self._lanes(task, axis)} for axis in range(len(task.args))]
         return min(reversed(options), key=lambda option: self._cost(task, option))
 
     def can_tile(self, op: Op, counter: Value) -> bool:
         """Whether each lane walks along a row of its own, so that blocks of rows can be moved and transposed."""
-        loop = next((outer for outer in reversed(self.affine.around[op]) if outer.kind == "loop"), None)
-        if loop is None or not op.buffer.type.is_float or op.buffer.space == "stack" or op.args[0].type.bits != 32:
+        loop = next((outer for outer in reversed(self.affine.around[op]) if isinstance(outer, Loop)), None)
+        if loop is None or not op.buffer.type.is_float or op.buffer.space is Space.STACK or op.args[0].type.bits != 32:
             return False
         trip, offset = loop.body.params[0], op.args[0]
         if self.affine.stride(offset, trip) != 1 or self.intervals.most_trips(trip) < 8:
@@ -53,10 +55,10 @@ class LaneChooser:
         across = self.affine.stride(offset, counter)
         if across is not None and 0 <= across <= WIDEST_STRIDE:
             return False
-        if op.kind == "load":
+        if isinstance(op, Load):
             return op.buffer not in self.affine.written[loop]
-        is_alone = all(other.kind == "accumulate" for other in loop.nested() if other.buffer is op.buffer)
-        return op.kind == "accumulate" and op.attr and is_alone
+        is_alone = all(isinstance(other, Accumulate) for other in loop.nested() if other.buffer is op.buffer)
+        return isinstance(op, Accumulate) and op.exclusive and is_alone
 
     def _lanes(self, op: Op, axis: int) -> Lanes:
         ops, counter = list(op.nested()), op.body.params[axis]
@@ -64,19 +66,21 @@ class LaneChooser:
             inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float
         )
         native = self.vector_bits // (64 if floats[True] > floats[False] else 32)
-        size = sum(10 if inner.kind in semantics.TRANSCENDENTAL else 500 if inner.kind == "svd" else 1 for inner in ops)
+        size = sum(
+            10 if inner.operator in semantics.TRANSCENDENTAL else 500 if isinstance(inner, Svd) else 1 for inner in ops
+        )
         size += sum(30 for inner in ops if inner.buffer and self._access_cost(inner, counter, native) > native / 2)
         width = min(native * (4 if size < _SMALL_BODY else 2 if size < _MEDIUM_BODY else 1), _MOST_LANES)
-        if op.kind == "parallel" and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
+        if isinstance(op, Parallel) and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
             width = min(width, 2 * native)  # more rows at once would compete for the same sets of the cache
         if self.vector_bits < 256:
             width = native  # every masked access is expanded lane by lane
         most = self.intervals.most_trips(counter)
-        if op.kind == "loop" and not isinstance(op.args[0], Const):
+        if isinstance(op, Loop) and not isinstance(op.args[0], Const):
             width = min(width, native)
         while width > 1 and (width >= 2 * most or (width > native and most % width and most < 2 * width)):
             width //= 2
-        is_flat = not any(inner.kind == "loop" for inner in ops)
+        is_flat = not any(isinstance(inner, Loop) for inner in ops)
         return Lanes(counter, width, size < (_MEDIUM_BODY if is_flat else _SMALL_BODY))
 
     def _cost(self, task: Op, option: dict[Op, Lanes]) -> float:
@@ -85,7 +89,7 @@ class LaneChooser:
             around = self.affine.around[op]
             lanes = next((option[outer] for outer in around if outer in option), None)
             trips = {index: self._trips(index) for outer in around for index in flow.indices_of(outer)}
-            cost = 10.0 if op.kind in semantics.TRANSCENDENTAL else 1.0
+            cost = 10.0 if op.operator in semantics.TRANSCENDENTAL else 1.0
             if lanes:
                 trips[lanes.counter] = -(-trips[lanes.counter] // lanes.width)
                 vectors = max(lanes.width * 32 / self.vector_bits, 1)
@@ -97,23 +101,23 @@ class LaneChooser:
 
     def _access_cost(self, op: Op, counter: Value, width: int) -> float:
         vectors = max(width * 32 / self.vector_bits, 1)
-        stride = 1 if op.buffer.space == "stack" else self.affine.stride(op.args[0], counter)
+        stride = 1 if op.buffer.space is Space.STACK else self.affine.stride(op.args[0], counter)
         if stride == 0:
-            return vectors + 10 if op.kind == "accumulate" else 1
-        if stride is not None and 0 < stride <= WIDEST_STRIDE and (op.kind in ("load", "store") or op.attr is True):
+            return vectors + 10 if isinstance(op, Accumulate) else 1
+        if stride is not None and 0 < stride <= WIDEST_STRIDE and _is_plain(op):
             vectors = max(width * max(op.buffer.type.bits, 32) / self.vector_bits, 1)
-            return vectors * (2 * stride - 1) * (2 if op.kind == "accumulate" else 1)
+            return vectors * (2 * stride - 1) * (2 if isinstance(op, Accumulate) else 1)
         return width * (_TILE_COST if self.can_tile(op, counter) else _GATHER_COST)
 
     def _trips(self, counter: Value) -> int:
         most = self.intervals.most_trips(counter)
-        is_parallel = counter.op is not None and counter.op.kind == "parallel"
+        is_parallel = isinstance(counter.op, Parallel)
         return most if most < 2**30 else _USUAL_TRIPS * (16 if is_parallel else 1)
 
-    def _is_map_or_sum(self, loop: Op) -> bool:
+    def _is_map_or_sum(self, loop: Loop) -> bool:
         ops = list(loop.nested())
-        if loop.attr.guarded or any(
-            op.kind in ("loop", "atomic") or (op.buffer and op.buffer.space == "stack") for op in ops
+        if loop.guarded or any(
+            isinstance(op, (Loop, Atomic)) or (op.buffer and op.buffer.space is Space.STACK) for op in ops
         ):
             return False
         uses = Counter(value for op in loop.body.ops for value in (*op.args, *free_values(op)))
@@ -123,13 +127,17 @@ class LaneChooser:
         ):
             return False
         written = [op for op in ops if op.buffer in self.affine.written[loop]]
-        ordered = {op.buffer for op in written if op.kind != "accumulate"}
+        ordered = {op.buffer for op in written if not isinstance(op, Accumulate)}
         groups = accesses.grouped((op for op in written if op.buffer in ordered), self.affine, self.intervals)
         pairs = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
         trip = loop.body.params[:1]
         return len(groups) <= _MOST_GROUPS and not any(
             dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs
         )
+
+
+def _is_plain(op: Op) -> bool:
+    return isinstance(op, (Load, Store)) or (isinstance(op, Accumulate) and op.exclusive)
 
 
 def _only_adds(param: Value, last: Value, uses: Counter[Value]) -> bool:
@@ -140,6 +148,6 @@ def _only_adds(param: Value, last: Value, uses: Counter[Value]) -> bool:
         if uses[value] == 1:
             if value is param:
                 return True
-            if op := defined_by(value, "add") or defined_by(value, "sub"):
-                pending += op.args if op.kind == "add" else op.args[:1]
+            if op := defined_by(value, Operator.ADD) or defined_by(value, Operator.SUB):
+                pending += op.args if op.operator is Operator.ADD else op.args[:1]
     return False

@@ -11,6 +11,7 @@ from ti_adstack.backends.llvm.frame import POOL, RUN_POOL, Frame
 from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
 from ti_adstack.backends.llvm.text import Function, Module, Operand, constant
 from ti_adstack.ir.nodes import Const, Op, Param, Program, free_values
+from ti_adstack.ir.ops import Parallel
 
 ENTRY = "kernel"
 _CHUNKS_PER_WORKER = 8
@@ -26,15 +27,16 @@ class EntryEmitter(ControlEmitter):
         self.region(program.body)
         return self.f.module
 
-    def emit_parallel(self, op: Op) -> Sequence[Operand]:
+    def emit_parallel(self, op: Parallel) -> Sequence[Operand]:
+        assert op.workers
         f, frame = self.f, self.frame
         for value in (*op.args, *free_values(op)):
             if not isinstance(value, (Const, Param)):
                 frame.write(f, value, self[value])
         task = Function(f.module, f"task{len(f.module.functions)}", ["i8*", "i32"], "noinline")
         _Worker(task, frame, self.vectorised, self.chooser).run_chunks(op, self.deterministic)
-        workers, run = self[op.attr.workers], frame.read(f, RUN_POOL, f"void (i8*, {_TASK}, i8*, i32)*")
-        for phase in range(1 if op.attr.reach is None else 2):
+        workers, run = self[op.workers], frame.read(f, RUN_POOL, f"void (i8*, {_TASK}, i8*, i32)*")
+        for phase in range(1 if op.reach is None else 2):
             frame.write(f, (op, "phase"), constant("i64", phase))
             frame.write(f, (op, "next"), f.convert("sext", workers, "i64"))
             f.lines.append(
@@ -44,10 +46,11 @@ class EntryEmitter(ControlEmitter):
 
 
 class _Worker(ControlEmitter):
-    def run_chunks(self, op: Op, deterministic: bool) -> None:
+    def run_chunks(self, op: Parallel, deterministic: bool) -> None:
+        assert op.workers
         f, self.worker = self.f, self.f.params[1]
-        self.is_alone = f.binary("icmp eq", self[op.attr.workers], 1)
-        workers, lanes = f.convert("sext", self[op.attr.workers], "i64"), self.vectorised.get(op)
+        self.is_alone = f.binary("icmp eq", self[op.workers], 1)
+        workers, lanes = f.convert("sext", self[op.workers], "i64"), self.vectorised.get(op)
         counts = [f.convert("sext", f.intrinsic("smax", self[extent], constant("i32", 0)), "i64") for extent in op.args]
         if lanes:
             counts[lanes.counter.index] = self._ceil_div(counts[lanes.counter.index], constant("i64", lanes.width))
@@ -56,9 +59,9 @@ class _Worker(ControlEmitter):
             per_row = f.binary("mul", per_row, count)
         items = f.binary("mul", per_row, counts[0]) if counts else per_row
         size = self._ceil_div(items, f.binary("mul", workers, _CHUNKS_PER_WORKER))
-        phases = 1 if op.attr.reach is None else 2
-        if phases > 1:
-            rows = -(-op.attr.reach // (lanes.width if lanes and lanes.counter.index == 0 else 1)) + 1
+        phases = 1 if op.reach is None else 2
+        if op.reach is not None:
+            rows = -(-op.reach // (lanes.width if lanes and lanes.counter.index == 0 else 1)) + 1
             size = f.intrinsic("smax", size, f.binary("mul", per_row, rows))
         phase = self.frame.read(f, (op, "phase"), "i64")
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ti_adstack.ir.nodes import Op, Region, Value, free_values
+from ti_adstack.ir.ops import Parallel
 
 _LONGEST_UNCUT, _BLOCK_LENGTH = 300, 100  # operations
 
@@ -20,6 +21,6 @@ def split(region: Region) -> list[Block]:
         ops = region.ops[start : start + _BLOCK_LENGTH]
         outputs = [value for op in ops for value in op.results if value in used_later]
         # Taichi runs a loop in parallel only at the top level.
-        blocks.append(Block(ops, None if any(op.kind == "parallel" for op in ops) else outputs))
+        blocks.append(Block(ops, None if any(isinstance(op, Parallel) for op in ops) else outputs))
         used_later.update(value for op in ops for value in (*op.args, *free_values(op)))
     return blocks[::-1]

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from ti_adstack.backends.taichi.expressions import Code, infix, literal, negation
 from ti_adstack.backends.taichi.statements import StatementWriter
-from ti_adstack.ir.nodes import Op, Region
+from ti_adstack.ir.nodes import Region
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import If, Loop
 
 
 class ControlWriter(StatementWriter):
     in_loop = False
 
-    def write_if(self, op: Op) -> None:
+    def write_if(self, op: If) -> None:
         condition, (then, otherwise) = self[op.args[0]], op.regions
         results = [self.declare(value.name or "v", literal(value.type, 0)) for value in op.results]
         self.values.update(zip(op.results, results, strict=True))
@@ -24,7 +26,7 @@ class ControlWriter(StatementWriter):
             with self.out.block("else"):
                 self.assign(results, self.region(otherwise))
 
-    def write_loop(self, op: Op) -> None:
+    def write_loop(self, op: Loop) -> None:
         (trip, *params), (trips, *inits) = op.body.params, self.codes(op.args)
         carried = [
             self.declare(param.name or result.name or "carried", init)
@@ -33,13 +35,13 @@ class ControlWriter(StatementWriter):
         self.values.update(zip([*params, *op.results], carried * 2, strict=True))
         if not self.in_loop:
             self.out.add("ti.loop_config(serialize=True)")
-        counter = self.values[trip] = self.fresh("step" if op.attr.reverse else trip.name or "trip")
+        counter = self.values[trip] = self.fresh("step" if op.reverse else trip.name or "trip")
         with self.out.block(f"for {counter} in range({trips})"):
-            if op.attr.guarded:
+            if op.guarded:
                 with self.out.block(f"if {negation(carried[0])}"):
                     self.out.add("break")
-            if op.attr.reverse:
-                self.define(trip, infix("sub", infix("sub", trips, Code("1")), counter))
+            if op.reverse:
+                self.define(trip, infix(Operator.SUB, infix(Operator.SUB, trips, Code("1")), counter))
             self.assign(carried, self.loop_body(op.body))
 
     def loop_body(self, body: Region) -> list[Code]:

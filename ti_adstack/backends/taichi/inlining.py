@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Op, Region, Value
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Scalar
 
 
 def count_uses(body: Region) -> Counter[Value]:
@@ -15,11 +15,11 @@ def count_uses(body: Region) -> Counter[Value]:
 
 
 def _repeated(op: Op) -> list[Value]:
-    if op.kind == "parallel":
+    if isinstance(op, Parallel):
         return op.args
-    if op.kind == "loop" and op.attr.reverse:
+    if isinstance(op, Loop) and op.reverse:
         return op.args[:1]
-    if (op.kind == "accumulate" and op.attr) or op.kind == "atomic":
+    if (isinstance(op, Accumulate) and op.exclusive) or isinstance(op, Atomic):
         return op.indices
     return []
 
@@ -38,12 +38,12 @@ def inlinable(region: Region, uses: Counter[Value]) -> set[Value]:
     chosen: set[Value] = set()
     reading: set[Value] = set()
     for op in region.ops:
-        if op.kind != "load" and op.kind not in semantics.SCALAR:
+        if not isinstance(op, (Load, Scalar)):
             continue
         [value] = op.results
         if uses[value] != 1 or value not in users:
             continue
-        user, reads = users[value], op.kind == "load" or not reading.isdisjoint(op.args)
+        user, reads = users[value], isinstance(op, Load) or not reading.isdisjoint(op.args)
         if user and (value.name or user.where != op.where):
             continue
         if not reads or writes_before[user] == writes_before[op]:

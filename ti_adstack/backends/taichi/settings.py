@@ -4,6 +4,7 @@ from typing import Any
 
 from ti_adstack.backends.taichi.tasks import needs_worker
 from ti_adstack.ir.nodes import Program
+from ti_adstack.ir.ops import Cell, Parallel, Svd
 
 _LARGE_PROGRAM = 600  # operations
 _WARP = 32  # `Device.threads` counts one for each block of Taichi's grid
@@ -11,9 +12,9 @@ _WARP = 32  # `Device.threads` counts one for each block of Taichi's grid
 
 def settings_for(program: Program) -> dict[str, Any]:
     ops = list(program.body.walk())
-    is_large = len(ops) > _LARGE_PROGRAM or any(op.kind == "svd" for op in ops)
+    is_large = len(ops) > _LARGE_PROGRAM or any(isinstance(op, Svd) for op in ops)
     # Taichi would reuse the look-up of a cell from before it was activated.
-    changes_cells = any(op.writes and (op.buffer.container or op.kind == "cell") for op in ops)
+    changes_cells = any(op.writes and (op.buffer.container or isinstance(op, Cell)) for op in ops)
     settings = {
         "fast_math": False,  # `scale` and the tests for NaN need IEEE arithmetic
         "debug": False,  # the program has its own checks, and its integers wrap on purpose
@@ -25,7 +26,7 @@ def settings_for(program: Program) -> dict[str, Any]:
         "cache_loop_invariant_global_vars": False,
         "make_thread_local": False,
     }
-    if any(op.kind == "parallel" and op.attr.cells and needs_worker(op) for op in ops):
+    if any(isinstance(op, Parallel) and op.cells and needs_worker(op) for op in ops):
         # Keeps ti.global_thread_idx() below the device's count of threads.
         return {**settings, "default_gpu_block_dim": _WARP}
     return settings

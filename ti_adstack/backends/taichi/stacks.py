@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ti_adstack.host.state import Device
-from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program
+from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Space
+from ti_adstack.ir.ops import Parallel
 
 _GAP = 64  # entries, which fill a cache line whatever their type
 _LONG_STACK = 512  # entries; one shared line at its end is touched too seldom to matter
@@ -20,12 +21,12 @@ class StackLayout:
         self._loops = {
             op.buffer: loop
             for loop in program.body.ops
-            if loop.kind == "parallel"
+            if isinstance(loop, Parallel)
             for op in loop.nested()
-            if op.buffer and op.buffer.space == "stack"
+            if op.buffer and op.buffer.space is Space.STACK
         }
 
-    def loop_of(self, stack: Buffer) -> Op | None:
+    def loop_of(self, stack: Buffer) -> Parallel | None:
         """None for a stack of serial code."""
         return self._loops.get(stack)
 
@@ -42,12 +43,12 @@ class StackLayout:
             return _capacity(stack, numbers) * self._copies_per_thread(stack, numbers)
         return self._threads(stack, numbers)
 
-    def _threads(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
+    def _threads(self, stack: Buffer, numbers: Mapping[Any, Any]) -> int:
         loop = self.loop_of(stack)
         if loop is None:
             return 1
         # Taichi shares out active cells among all of its threads, however few workers were asked for.
-        return self.device.threads if loop.attr.cells else numbers[loop.attr.workers]
+        return self.device.threads if loop.cells else numbers[loop.workers]
 
     def _copies_per_thread(self, stack: Buffer, numbers: Mapping[Param, Any]) -> int:
         if not self.device.is_cpu or self._threads(stack, numbers) == 1:

@@ -10,15 +10,16 @@ from ti_adstack.backends.taichi.expressions import Code, call, cast, infix, lite
 from ti_adstack.backends.taichi.listing import Listing, string_literals
 from ti_adstack.backends.taichi.signature import Signature, element_shape
 from ti_adstack.backends.taichi.stacks import StackLayout
-from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import CELL_QUERIES, Buffer, Const, Op, Param, Program, Region, Value, const
+from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Region, Space, Value, const
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Cell, CellAction, Load, Print, Scalar, Store, Svd, WarpSum
 from ti_adstack.ir.types import I32, Type
 
 _LONGEST_INLINED = 72  # characters
 
 
 class StatementWriter:
-    """Each kind of operation that is not scalar has a method `write_<kind>`."""
+    """Each kind of operation that is not scalar has a method `write_<name>`."""
 
     def __init__(self, program: Program, stacks: StackLayout) -> None:
         self.out, self.signature, self.stacks = Listing(), Signature(), stacks
@@ -71,19 +72,19 @@ class StatementWriter:
     def _write(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self.out.where = op.where
-            if op.kind in semantics.SCALAR:
+            if isinstance(op, Scalar):
                 self.define(op.results[0], expressions.scalar(op, self.codes(op.args)))
             else:
-                getattr(self, f"write_{op.kind}")(op)
+                getattr(self, f"write_{op.name}")(op)
 
     # Memory
 
     def element(self, op: Op, index: Sequence[Code] = ()) -> Code:
         buffer, signature, index = op.buffer, self.signature, index or self.codes(op.indices)
-        if buffer.space == "field":
+        if buffer.space is Space.FIELD:
             shifted = map(_shifted, index, buffer.handle.offsets)
             return Code(f"{signature.field(buffer)}{_subscript(list(shifted))}")
-        if buffer.space == "array":
+        if buffer.space is Space.ARRAY:
             rank = len(index) - len(element_shape(buffer))
             component = _subscript(index[rank:]) if index[rank:] else ""
             return Code(f"{signature.array(buffer)}{_subscript(index[:rank])}{component}")
@@ -91,10 +92,10 @@ class StatementWriter:
         if index:
             flat = index[0]
             for i, extent in zip(index[1:], buffer.shape[1:], strict=True):
-                flat = infix("add", infix("mul", flat, self[extent]), i)
+                flat = infix(Operator.ADD, infix(Operator.MUL, flat, self[extent]), i)
             if buffer in self.stack_bases and not self.stacks.device.is_cpu:
-                flat = infix("mul", flat, signature.stride(buffer, self.stacks))
-            position = infix("add", position, flat)
+                flat = infix(Operator.MUL, flat, signature.stride(buffer, self.stacks))
+            position = infix(Operator.ADD, position, flat)
         return Code(f"{signature.pool(buffer)}[{position}]")
 
     def atomic_element(self, op: Op) -> Code:
@@ -103,7 +104,8 @@ class StatementWriter:
         It fails in doing so for a product, and the load can crash in a list that another thread is lengthening.
         """
         container = op.buffer.container
-        if op.attr not in ("mul", "exchange") and not (container and container.gate.kind == "dynamic"):
+        multiplies = isinstance(op, Atomic) and op.operation in (Operator.MUL, Operator.EXCHANGE)
+        if not multiplies and not (container and container.gate.kind == "dynamic"):
             return self.element(op)
         return self.element(op, [self[i] if isinstance(i, Const) else call("ti.abs", self[i]) for i in op.indices])
 
@@ -111,73 +113,79 @@ class StatementWriter:
         value, stored = op.args[-1], _stored_type(op.buffer)
         return literal(stored, value.value) if isinstance(value, Const) else cast(self[value], value.type, stored)
 
-    def write_load(self, op: Op) -> None:
+    def write_load(self, op: Load) -> None:
         self.define(op.results[0], cast(self.element(op), _stored_type(op.buffer), op.buffer.type))
 
-    def write_store(self, op: Op) -> None:
+    def write_store(self, op: Store) -> None:
         self.out.add(f"{self.element(op)} = {self.operand(op)}")
 
-    def write_accumulate(self, op: Op) -> None:
-        element, term = self.element(op) if op.attr else self.atomic_element(op), self.operand(op)
-        self.out.add(f"{element} = {infix('add', element, term)}" if op.attr else f"ti.atomic_add({element}, {term})")
+    def write_accumulate(self, op: Accumulate) -> None:
+        element, term = self.element(op) if op.exclusive else self.atomic_element(op), self.operand(op)
+        self.out.add(
+            f"{element} = {infix(Operator.ADD, element, term)}" if op.exclusive else f"ti.atomic_add({element}, {term})"
+        )
 
-    def write_atomic(self, op: Op) -> None:
+    def write_atomic(self, op: Atomic) -> None:
         [old], stored = op.results, _stored_type(op.buffer)
         if not self.in_parallel:
             element, operand = self.element(op), self.operand(op)
             self.define(old, cast(element, stored, old.type))
-            new = operand if op.attr == "exchange" else expressions.arithmetic(op.attr, stored, [element, operand])
+            new = (
+                operand
+                if op.operation is Operator.EXCHANGE
+                else expressions.arithmetic(op.operation, stored, [element, operand])
+            )
             self.out.add(f"{element} = {new}")
-        elif op.attr in ("mul", "exchange"):
+        elif op.operation in (Operator.MUL, Operator.EXCHANGE):
             self._multiply(op)
         else:
-            update = call(f"ti.atomic_{op.attr}", self.atomic_element(op), self.operand(op))
+            update = call(f"ti.atomic_{op.operation}", self.atomic_element(op), self.operand(op))
             self.define(old, cast(update, stored, old.type))
 
-    def _multiply(self, op: Op) -> None:
+    def _multiply(self, op: Atomic) -> None:
         element, operand, [old], type = self.atomic_element(op), self.operand(op), op.results, op.buffer.type
         self.define(old, cast(call("ti.atomic_mul", element, operand), _stored_type(op.buffer), type))
-        if op.attr == "exchange":
+        if op.operation is Operator.EXCHANGE:
             assert op.args[-1] is const(type, 0), "multiplying can exchange only with zero"
             if type.is_float:
-                is_finite = infix("lt", call("ti.abs", self[old]), literal(type, math.inf))
+                is_finite = infix(Operator.LT, call("ti.abs", self[old]), literal(type, math.inf))
                 with self.out.block(f"if {negation(is_finite)}"):
                     self.out.add(f"{element} = {operand}")
 
-    def write_warp_sum(self, op: Op) -> None:
+    def write_warp_sum(self, op: WarpSum) -> None:
         total, leads = self.fresh("total"), self.fresh("leads")
         self.out.add(f"{total}, {leads} = {call('warp_sum', *self.codes(op.args))}")
         self.values.update(zip(op.results, (total, leads), strict=True))
 
-    def write_cell(self, op: Op) -> None:
-        action, args, [answer] = op.attr.action, self.codes(op.args), op.results
-        index, values = args[: op.attr.rank], args[op.attr.rank :]
+    def write_cell(self, op: Cell) -> None:
+        action, args, [answer] = op.action, self.codes(op.args), op.results
+        index, values = args[: op.rank], args[op.rank :]
         if len(values) > 1:
             # Taichi would reverse the order of keyword arguments.
             members = ", ".join(f"'member{k}': {value}" for k, value in enumerate(values))
             values = [call("ti.Struct", f"{{{members}}}")]
-        operands = [] if action == "no_activate" else [_listed(index), *values]
-        code = call(f"ti.{action}", self.signature.node(op.attr.container), *operands)
-        if action in CELL_QUERIES or action == "append":
-            self.define(answer, call("ti.i32", code) if action == "is_active" else code)
+        operands = [] if action is CellAction.NO_ACTIVATE else [_listed(index), *values]
+        code = call(f"ti.{action}", self.signature.node(op.container), *operands)
+        if not op.writes or action is CellAction.APPEND:
+            self.define(answer, call("ti.i32", code) if action is CellAction.IS_ACTIVE else code)
         else:
             self.out.add(code.text)
             self.values[answer] = literal(I32, 0)
 
     # The rest
 
-    def write_svd(self, op: Op) -> None:
+    def write_svd(self, op: Svd) -> None:
         u, sigma, v = map(self.fresh, ("U", "sigma", "V"))
         matrix = _tensor((3, 3), iter(self.codes(op.args)))
-        self.out.add(f"{u}, {sigma}, {v} = svd3({matrix}, ti.{op.args[0].type}, {op.attr})")
+        self.out.add(f"{u}, {sigma}, {v} = svd3({matrix}, ti.{op.args[0].type}, {op.sweeps})")
         entries = [f"{factor}[{i}, {j}]" for factor in (u, v) for i in range(3) for j in range(3)]
         entries += [f"{sigma}[{i}, {i}]" for i in range(3)]
         self.values.update(zip(op.results, map(Code, entries), strict=True))
 
-    def write_print(self, op: Op) -> None:
+    def write_print(self, op: Print) -> None:
         values = iter(self.codes(op.args))
         self.out.add("print(")
-        for piece, specification in op.attr:
+        for piece, specification in op.pieces:
             for argument in string_literals(piece) if isinstance(piece, str) else [_tensor(piece, values)]:
                 if specification:
                     argument = f"formatted({argument}, {' '.join(string_literals(specification))})"
@@ -191,7 +199,7 @@ def _stored_type(buffer: Buffer) -> Type:
 
 
 def _shifted(index: Code, offset: int) -> Code:
-    return infix("add" if offset > 0 else "sub", index, Code(str(abs(offset)))) if offset else index
+    return infix(Operator.ADD if offset > 0 else Operator.SUB, index, Code(str(abs(offset)))) if offset else index
 
 
 def _listed(items: Iterable[object]) -> str:

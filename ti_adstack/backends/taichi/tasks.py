@@ -12,14 +12,16 @@ from ti_adstack.backends.taichi.control import ControlWriter
 from ti_adstack.backends.taichi.expressions import Code, call, infix, literal
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.host.generated import KernelSource
-from ti_adstack.ir.nodes import Const, Op, Program, Value
+from ti_adstack.ir.nodes import Const, Op, Program, Space, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Parallel, Worker
 from ti_adstack.ir.types import I32
 
 _GPU_BLOCK = 128  # threads
 
 
 def needs_worker(loop: Op) -> bool:
-    return any(op.kind == "worker" or (op.buffer and op.buffer.space == "stack") for op in loop.nested())
+    return any(isinstance(op, Worker) or (op.buffer and op.buffer.space is Space.STACK) for op in loop.nested())
 
 
 class KernelWriter(ControlWriter):
@@ -33,12 +35,12 @@ class KernelWriter(ControlWriter):
         self.region(self.program.body)
         return KernelSource(name, self.signature.parameters, self.out.lines or ["    pass"], self.signature.namespace)
 
-    def write_worker(self, op: Op) -> None:
+    def write_worker(self, op: Worker) -> None:
         self.values[op.results[0]] = self.worker
 
-    def write_parallel(self, op: Op) -> None:
+    def write_parallel(self, op: Parallel) -> None:
         self.in_parallel = True
-        if op.attr.cells:
+        if op.cells:
             self._over_cells(op)
         elif self.is_cpu or self.deterministic or needs_worker(op):
             self._over_workers(op)
@@ -47,16 +49,18 @@ class KernelWriter(ControlWriter):
             self._over_range(op, self._count(op))
         self.in_parallel, self.worker, self.stack_bases = False, literal(I32, 0), {}
 
-    def _over_cells(self, op: Op) -> None:
+    def _over_cells(self, op: Parallel) -> None:
+        assert op.cells
         indices = [self.fresh(param.name or "i") for param in op.body.params]
         self.values.update(zip(op.body.params, indices, strict=True))
-        with self.out.block(f"for {', '.join(map(str, indices))} in {self.signature.node(op.attr.cells)}"):
+        with self.out.block(f"for {', '.join(map(str, indices))} in {self.signature.node(op.cells)}"):
             if needs_worker(op):
                 self._enter_worker(op, self.declare("worker", call("ti.global_thread_idx")))
             self.loop_body(op.body)
 
-    def _over_workers(self, op: Op) -> None:
-        worker, workers = self.fresh("worker"), self[op.attr.workers]
+    def _over_workers(self, op: Parallel) -> None:
+        assert op.workers
+        worker, workers = self.fresh("worker"), self[op.workers]
         self.out.add(f"ti.loop_config(block_dim={1 if self.is_cpu else _GPU_BLOCK})")
         with self.out.block(f"for {worker} in range({workers})"):
             self._enter_worker(op, worker)
@@ -73,14 +77,14 @@ class KernelWriter(ControlWriter):
     def _enter_worker(self, op: Op, worker: Code) -> None:
         self.worker = worker
         for stack in self.stacks.stacks_of(op):
-            step = infix("mul", worker, self.signature.stride(stack, self.stacks)) if self.is_cpu else worker
-            self.stack_bases[stack] = self.declare(stack.name, infix("add", self.signature.offset(stack), step))
+            step = infix(Operator.MUL, worker, self.signature.stride(stack, self.stacks)) if self.is_cpu else worker
+            self.stack_bases[stack] = self.declare(stack.name, infix(Operator.ADD, self.signature.offset(stack), step))
 
     def _count(self, op: Op) -> Code:
         known = math.prod(max(extent.value, 0) for extent in op.args if isinstance(extent, Const))
         factors = [call("ti.max", self[extent], 0) for extent in op.args if not isinstance(extent, Const)]
         factors += [literal(I32, known)] * (known != 1 or not factors)
-        return functools.reduce(functools.partial(infix, "mul"), factors)
+        return functools.reduce(functools.partial(infix, Operator.MUL), factors)
 
     def _over_range(self, op: Op, *bounds: Code) -> None:
         counter = self.fresh(_counter_name(op))

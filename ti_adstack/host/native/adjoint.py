@@ -10,6 +10,7 @@ from ti_adstack.host import kernels, state
 from ti_adstack.host.native import compiling, faults, stacks
 from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import Buffer, Program, written_buffers
+from ti_adstack.ir.ops import Foreign
 from ti_adstack.passes.analysis.depths import Trips
 
 # The rest of a thread's stack is for the kernel's other locals and for its callers.
@@ -81,8 +82,8 @@ class NativeAdjoint:
             return compiling.compile_adjoint(self._kernel, args, size)
         except compiling.CompileErrors as error:
             message = str(error).strip().partition("\n")[0]
-            foreign = next((op for op in self._program.body.walk() if op.kind == "foreign"), None)
-            construct, where = (foreign.attr, foreign.where) if foreign else ("this kernel", self._program.where)
+            foreign = next((op for op in self._program.body.walk() if isinstance(op, Foreign)), None)
+            construct, where = (foreign.construct, foreign.where) if foreign else ("this kernel", self._program.where)
             raise UnsupportedError(
                 f"Taichi's own autodiff cannot compile the gradient of {construct}: {message}",
                 where,

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from ti_adstack.errors import Location, UnsupportedError
 from ti_adstack.host.native.findings import Pattern, Survey
 from ti_adstack.ir.nodes import Op, Program, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Atomic, Cell, Custom, Foreign, Loop, Parallel, Random, Svd
 from ti_adstack.ir.types import BOOL
 from ti_adstack.passes.analysis import flow
 
@@ -50,16 +52,16 @@ _PATTERNS = {
 }
 
 # Taichi refuses these even where no gradient passes through them.
-_OPERATIONS = {
-    "random": ("ti.random", "draw the numbers into a field in another kernel"),
-    "svd": ("the 3x3 SVD", "write the kernel's gradient with ti.ad.grad_for"),
-    "bitcast": ("a bit cast, on which isnan, isinf and frexp are built", _SPLIT),
-    "tan": ("tan", "write it as sin over cos"),
-    "round": ("round", "write it as floor(x + 0.5)"),
-    "not": ("the operator ~", "write it as -1 - x"),
-    "popcnt": ("popcnt", _SPLIT),
-    "clz": ("clz", _SPLIT),
-    "cell": ("is_active, length, append, activate and deactivate", _SPLIT),
+_OPERATIONS: dict[type[Op] | Operator, tuple[str, str]] = {
+    Random: ("ti.random", "draw the numbers into a field in another kernel"),
+    Svd: ("the 3x3 SVD", "write the kernel's gradient with ti.ad.grad_for"),
+    Operator.BITCAST: ("a bit cast, on which isnan, isinf and frexp are built", _SPLIT),
+    Operator.TAN: ("tan", "write it as sin over cos"),
+    Operator.ROUND: ("round", "write it as floor(x + 0.5)"),
+    Operator.NOT: ("the operator ~", "write it as -1 - x"),
+    Operator.POPCNT: ("popcnt", _SPLIT),
+    Operator.CLZ: ("clz", _SPLIT),
+    Cell: ("is_active, length, append, activate and deactivate", _SPLIT),
 }
 
 
@@ -69,7 +71,7 @@ def faults(program: Program, survey: Survey) -> Iterator[UnsupportedError]:
     ops = list(program.body.walk())
     live = flow.closure(value for op in ops if op.has_effect or op.regions for value in op.args)
     # The iteration inside a decomposition may be full of faults of its own, so its calls go first.
-    for op in sorted(ops, key=lambda op: op.kind != "svd"):
+    for op in sorted(ops, key=lambda op: not isinstance(op, Svd)):
         yield from _of_operation(op, live)
     for pattern, where, operation in survey.findings:
         reason, remedy = _PATTERNS[pattern]
@@ -84,26 +86,27 @@ def fault(reason: str, where: Location | None, remedy: str) -> UnsupportedError:
 def _at_top_level(program: Program) -> Iterator[UnsupportedError]:
     ops = program.body.ops
     for op in ops:
-        if op.kind == "loop" and op.attr.source and op.attr.source.keyword == "for":
+        if isinstance(op, Loop) and op.source and op.source.keyword == "for":
             reason = "does not run a serial top-level loop backwards"
-            yield fault(reason, op.attr.source.where, "launch the kernel once for each step")
-    if any(op.kind == "parallel" for op in ops):
+            yield fault(reason, op.source.where, "launch the kernel once for each step")
+    if any(isinstance(op, Parallel) for op in ops):
         # The bounds of a loop may be loaded, and those of a mesh loop are foreign.
         for op in ops:
-            if (op.has_effect and op.kind != "foreign") or (op.regions and op.kind != "parallel"):
+            if (op.has_effect and not isinstance(op, Foreign)) or (op.regions and not isinstance(op, Parallel)):
                 yield fault("refuses a statement beside a top-level loop", op.where, _SPLIT)
 
 
 def _of_operation(op: Op, live: set[Value]) -> Iterator[UnsupportedError]:
     is_used = not live.isdisjoint(op.results)
-    is_logical = op.kind == "not" and op.results[0].type is BOOL
-    if op.kind in _OPERATIONS and (is_used or op.has_effect) and not is_logical:
-        construct, remedy = _OPERATIONS[op.kind]
+    is_logical = op.operator is Operator.NOT and op.results[0].type is BOOL
+    kind = op.operator or type(op)
+    if kind in _OPERATIONS and (is_used or op.has_effect) and not is_logical:
+        construct, remedy = _OPERATIONS[kind]
         yield fault(f"refuses {construct}", op.where, remedy)
-    elif op.kind == "custom" and op.regions and is_used:
+    elif isinstance(op, Custom) and op.regions and is_used:
         yield fault("ignores a custom derivative", op.where, "write the kernel's gradient with ti.ad.grad_for")
-    elif op.kind == "atomic" and is_used:
+    elif isinstance(op, Atomic) and is_used:
         yield fault("cannot recover the value that an atomic returned", op.where, "store it in a kernel of its own")
-    elif op.kind == "atomic" and op.buffer.grad and op.attr != "add":
-        reason = f"differentiates atomic {op.attr} as if it were add"
+    elif isinstance(op, Atomic) and op.buffer.grad and op.operation is not Operator.ADD:
+        reason = f"differentiates atomic {op.operation} as if it were add"
         yield fault(reason, op.where, "write the kernel's gradient with ti.ad.grad_for")

@@ -5,10 +5,14 @@ from collections.abc import Hashable
 
 from ti_adstack.host.native.findings import Survey
 from ti_adstack.ir.nodes import Op, Program, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import If, Loop, Parallel
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.depths import Trips, UserLoop, total_trips, user_loops
 
-_NEED_NO_STACK = frozenset({"add", "sub", "neg", "cast", "lt", "le", "eq", "ne", "loop"})
+_NEED_NO_STACK = frozenset(
+    {Operator.ADD, Operator.SUB, Operator.NEG, Operator.CAST, Operator.LT, Operator.LE, Operator.EQ, Operator.NE}
+)
 
 
 def stacked_loops(program: Program, survey: Survey, trips: Trips) -> list[tuple[UserLoop, int | None]]:
@@ -39,12 +43,12 @@ def entry_bytes(program: Program, survey: Survey) -> int:
     stacked = {op for loop, _ in stacked_loops(program, survey, lambda _: 1) for op in loop.ops}
     frames: dict[Op | None, set[Value]] = defaultdict(set)
     for op, outer in flow.nesting(program).items():
-        values = frames[outer[0] if outer and outer[0].kind == "parallel" else None]
+        values = frames[outer[0] if outer and isinstance(outer[0], Parallel) else None]
         if op in stacked:
             values.update(op.body.params)
-        elif op.kind in ("if", "select"):
+        elif isinstance(op, If) or op.operator is Operator.SELECT:
             values.update(op.results)  # a local that a branch assigns
-        if not stacked.isdisjoint(outer) and op.kind not in _NEED_NO_STACK:
+        if not stacked.isdisjoint(outer) and not isinstance(op, Loop) and op.operator not in _NEED_NO_STACK:
             values.update(arg for arg in op.args if arg.op)
     return max((sum(2 * max(value.type.size, 4) for value in values) for values in frames.values()), default=0)
 

@@ -47,7 +47,7 @@ class Doubt(NamedTuple):
     unless_stacked: trace.Variable | None = None
 
 
-class Access(NamedTuple):
+class Touch(NamedTuple):
     """Of memory that has a gradient."""
 
     action: str  # "load", "store" or "add"
@@ -66,7 +66,7 @@ class Walk:
         self.declared: dict[trace.Variable, Nest] = {}
         self.hidden_pushes: dict[trace.Body, Counter[Hashable]] = defaultdict(Counter)
         self.stacked: set[trace.Variable] = set()
-        self.accesses: list[Access] = []
+        self.accesses: list[Touch] = []
         self.refusals: list[Finding] = []
         self.doubts: list[Doubt] = []
         self.outer_uses: dict[Seen, Doubt] = {}
@@ -227,7 +227,7 @@ class Walk:
                 self._position(node)
             # Taichi stores a component by loading the others.
             for done in ["load", action] if action == "store" and element is not node else [action]:
-                self.accesses.append(Access(done, first, self._nest, self._where, self._follows_loop))
+                self.accesses.append(Touch(done, first, self._nest, self._where, self._follows_loop))
         load = Seen("load", self._nest, first.grad is not None, is_tensor, first.type)
         is_gathered = is_tensor and (element is not node or not _are_adjacent(root.buffers))
         return dataclasses.replace(load, kind="packed") if is_gathered else load

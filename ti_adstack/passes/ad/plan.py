@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.ir.nodes import Buffer, Op, Value
+from ti_adstack.ir.ops import Accumulate, Cell, Load, Loop
 from ti_adstack.passes.analysis import accesses, dependence, needs, recurrences
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -30,14 +31,14 @@ def plan_loops(activity: Activity, intervals: Intervals, strategy: str) -> dict[
     plans: dict[Op, LoopPlan] = {}
     probes: dict[Op, int] = defaultdict(int)  # the deepest nest of probing loops inside each loop
     for op in reversed(activity.around):
-        if op.kind == "loop" and op in activity.ops:
+        if isinstance(op, Loop) and op in activity.ops:
             plan = plans[op] = _plan(op, activity, intervals, strategy, probes[op] < _MOST_NESTED_PROBES)
             depth = probes[op] + any(slope > Slope.SUM for slope in (plan.reductions or {}).values())
             probes.update({outer: max(probes[outer], depth) for outer in activity.around[op]})
     return plans
 
 
-def _plan(loop: Op, activity: Activity, intervals: Intervals, strategy: str, may_probe: bool) -> LoopPlan:
+def _plan(loop: Loop, activity: Activity, intervals: Intervals, strategy: str, may_probe: bool) -> LoopPlan:
     history = tuple(needs.history_needed(loop, activity))
     if strategy in ("stack", "checkpoint") and history:
         return LoopPlan(f"strategy={strategy!r} was asked for; the adjoint reads {_names(history)}", history=history)
@@ -79,13 +80,13 @@ def _carried_through(loop: Op, activity: Activity, intervals: Intervals) -> Buff
     for access in accesses.grouped(filter(activity.is_active_memory, loop.nested()), intervals.affine, intervals):
         by_buffer[access.buffer].append(access)
     for op in loop.nested():
-        if op.kind == "cell" and op in activity.ops:
+        if isinstance(op, Cell) and op in activity.ops:
             return op.buffer
     for buffer, group in by_buffer.items():
-        if {access.ops[0].kind for access in group} in ({"load"}, {"accumulate"}):
+        if {access.kind for access in group} in ({Load}, {Accumulate}):
             continue
         for a, b in itertools.combinations_with_replacement(group, 2):
-            commute = a.ops[0].kind == b.ops[0].kind and a.ops[0].kind in ("load", "accumulate")
+            commute = a.kind is b.kind and a.kind in (Load, Accumulate)
             if not commute and dependence.meet_across(a, b, loop.body.params[:1], intervals):
                 return buffer
     return None

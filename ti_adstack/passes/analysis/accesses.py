@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from ti_adstack.ir.nodes import Buffer, Op, Value
+from ti_adstack.ir.ops import Cell, Parallel
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.intervals import Interval, Intervals
@@ -16,6 +17,10 @@ class Access:
     counters: list[Value]  # of the loops around it, outermost first
     terms: list[dict[Value, int]]  # for each axis, the index but for its constant
     constants: list[Interval]
+
+    @property
+    def kind(self) -> type[Op]:
+        return type(self.ops[0])
 
     def box(self, intervals: Intervals) -> Box | None:
         """The elements that it may touch, if any."""
@@ -50,7 +55,7 @@ def grouped(ops: Iterable[Op], affine: Affine, intervals: Intervals, gap: int = 
             (frozenset(terms.items()), _is_selected_by_launch(terms, affine, intervals) and constant)
             for terms, constant in zip(access.terms, access.constants, strict=True)
         )
-        alike = groups.setdefault((op.buffer, op.kind, *access.counters, pattern), [])
+        alike = groups.setdefault((op.buffer, type(op), *access.counters, pattern), [])
         pairs = list(zip(alike[-1].constants, access.constants, strict=True)) if alike else []
         if alike and all(low - gap <= new <= high + gap for (low, high), (new, _) in pairs):
             alike[-1].ops.append(op)
@@ -70,17 +75,17 @@ def writes(intervals: Intervals, gap: int = 2**31) -> list[Access]:
     """Every write to the user's memory, with what it does to the cells of a sparse tree."""
     affine = intervals.affine
     ops = [op for op in affine.around if op.writes and op.buffer.is_users]
-    found = grouped((op for op in ops if op.kind != "cell"), affine, intervals, gap)
+    found = grouped((op for op in ops if not isinstance(op, Cell)), affine, intervals, gap)
     for op in ops:
-        if op.kind == "cell":
-            found += [whole(op, buffer, affine) for buffer in (op.buffer, *op.attr.cleared)]
+        if isinstance(op, Cell):
+            found += [whole(op, buffer, affine) for buffer in (op.buffer, *op.cleared)]
         elif op.buffer.container and not _is_in_own_cell(op, (*affine.around[op], op)[0]):
             found.append(whole(op, op.buffer.structure, affine))
     return found
 
 
 def _is_in_own_cell(op: Op, task: Op) -> bool:
-    cells, container = task.kind == "parallel" and task.attr.cells, op.buffer.container
+    cells, container = isinstance(task, Parallel) and task.cells, op.buffer.container
     return bool(
         cells and cells.gate is container.gate and cells.shape == container.shape and op.indices == task.body.params
     )

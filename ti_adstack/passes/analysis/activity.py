@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ti_adstack.ir.nodes import Op, Program, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, Cell, Custom, Keep, Load, MemoryOp, Write
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.analysis import flow
 
@@ -12,9 +14,9 @@ def differentiable_sources(value: Value) -> Sequence[Value]:
     op = value.op
     if op is None or not value.type.is_float:
         return ()
-    if op.kind == "custom":
+    if isinstance(op, Custom):
         return () if value.is_param else op.args[: -len(op.results)]
-    if op.regions or op.kind == "keep":
+    if op.regions or isinstance(op, Keep):
         return flow.data_sources(value)
     return [operand for _, operand in rules.differentiable_operands(op)]
 
@@ -22,7 +24,7 @@ def differentiable_sources(value: Value) -> Sequence[Value]:
 class Activity:
     def __init__(self, program: Program) -> None:
         self.around = flow.nesting(program)
-        sinks = [op for op in self.around if op.kind in ("store", "accumulate", "atomic") and op.buffer.grad]
+        sinks = [op for op in self.around if isinstance(op, Write) and op.buffer.grad]
         self.useful = flow.closure((op.args[-1] for op in sinks), differentiable_sources)
         users: dict[Value, list[Value]] = defaultdict(list)
         for value in self.useful:
@@ -36,17 +38,17 @@ class Activity:
                 self.ops.update(outer, [op])
 
     def _writes_with_adjoint(self, op: Op) -> bool:
-        if op.kind == "cell":
-            return any(field.grad for field in op.attr.cleared)
+        if isinstance(op, Cell):
+            return any(field.grad for field in op.cleared)
         if not op.writes or not op.buffer.grad:
             return False
-        only_adds = op.kind == "accumulate" or op.attr == "add"
+        only_adds = isinstance(op, Accumulate) or (isinstance(op, Atomic) and op.operation is Operator.ADD)
         return not only_adds or op.args[-1] in self.values
 
     def is_active_memory(self, op: Op) -> bool:
-        return op in self.ops and op.kind in ("load", "store", "accumulate", "atomic")
+        return op in self.ops and isinstance(op, MemoryOp)
 
 
 def _reads_differentiable_memory(value: Value) -> bool:
     op = value.op
-    return bool(op and op.kind in ("load", "atomic") and op.buffer.grad and op.attr is not True)
+    return (isinstance(op, Atomic) or (isinstance(op, Load) and not op.detached)) and op.buffer.grad is not None

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Program, Value, written_buffers
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Load, Scalar
 from ti_adstack.passes.analysis import flow
 
 # A longer sum is left opaque, which keeps the analysis linear in the size of a kernel.
@@ -56,21 +57,21 @@ class Affine:
 
     def _combine(self, op: Op) -> Form | None:
         last = op.args[-1] if op.args else None
-        match op.kind:
-            case "add" | "sub":
-                return self[op.args[0]].plus(self[op.args[1]], 1 if op.kind == "add" else -1)
-            case "neg":
+        match op.operator:
+            case Operator.ADD | Operator.SUB:
+                return self[op.args[0]].plus(self[op.args[1]], 1 if op.operator is Operator.ADD else -1)
+            case Operator.NEG:
                 return _ZERO.plus(self[op.args[0]], -1)
-            case "mul" if isinstance(last, Const):
+            case Operator.MUL if isinstance(last, Const):
                 return _ZERO.plus(self[op.args[0]], last.value)
-            case "cast" if last and last.type.name == "i32" and op.results[0].type.name == "i64":
+            case Operator.CAST if last and last.type.name == "i32" and op.results[0].type.name == "i64":
                 return self[last]
         return None
 
     def _note_changes(self, op: Op) -> None:
-        if op.kind in semantics.SCALAR or op.kind == "load":
+        if isinstance(op, (Scalar, Load)):
             changes = frozenset[Value]().union(*map(self.changes_with, op.args))
-            if op.kind == "load":
+            if isinstance(op, Load):
                 writers = [outer for outer in self.around[op] if op.buffer in self.written.get(outer, ())]
                 changes = changes.union(*map(flow.indices_of, writers))
             self._changes[op.results[0]] = changes

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ti_adstack.ir.nodes import LoopSource, Op, Program
+from ti_adstack.ir.ops import Loop
 from ti_adstack.passes.analysis import flow
 
 Trips = Callable[[Op], int | None]
@@ -24,8 +25,8 @@ class UserLoop(NamedTuple):
 def user_loops(program: Program) -> dict[LoopSource, UserLoop]:
     found: dict[LoopSource, UserLoop] = {}
     for op, outer in flow.nesting(program).items():
-        if op.kind == "loop" and (source := op.attr.source):
-            around = (loop.attr.source for loop in (*outer, op) if loop.kind == "loop" and loop.attr.source)
+        if isinstance(op, Loop) and (source := op.source):
+            around = (loop.source for loop in (*outer, op) if isinstance(loop, Loop) and loop.source)
             found.setdefault(source, UserLoop(source, [], list(dict.fromkeys(around)))).ops.append(op)
     return found
 

@@ -3,25 +3,26 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from ti_adstack.ir.nodes import Op, Program, Region, Value
+from ti_adstack.ir.ops import If, Loop, Parallel
 
 
 def controls(op: Op) -> Sequence[Value]:
     """What decides whether, and how often, the regions of `op` run."""
-    if op.kind == "loop":
-        return [op.args[0], *op.body.params[1 : 1 + op.attr.guarded]]
-    return op.args if op.kind in ("if", "parallel") else ()
+    if isinstance(op, Loop):
+        return [op.args[0], *op.body.params[1 : 1 + op.guarded]]
+    return op.args if isinstance(op, (If, Parallel)) else ()
 
 
 def data_sources(value: Value) -> Sequence[Value]:
     op = value.op
     if op is None:
         return ()
-    if op.kind == "loop":
+    if isinstance(op, Loop):
         carried = value.index - value.is_param
         return (op.args[carried + 1], op.body.yields[carried]) if carried >= 0 else ()
     if value.is_param:
         return ()
-    if op.kind in ("if", "parallel"):
+    if isinstance(op, (If, Parallel)):
         return [region.yields[value.index] for region in op.regions]
     return [*op.args, *op.body.yields] if op.regions else op.args
 
@@ -49,7 +50,7 @@ def defined_values(op: Op) -> list[Value]:
 
 def indices_of(op: Op) -> Sequence[Value]:
     """The counters of a loop or a parallel loop."""
-    return op.body.params[:1] if op.kind == "loop" else op.body.params if op.kind == "parallel" else ()
+    return op.body.params[:1] if isinstance(op, Loop) else op.body.params if isinstance(op, Parallel) else ()
 
 
 def extent_of(index: Value) -> Value:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ti_adstack.ir.nodes import Buffer, Op
+from ti_adstack.ir.nodes import Buffer, Op, Space
+from ti_adstack.ir.ops import Cell, CellAction, Load, Store
 from ti_adstack.passes.analysis import accesses, boxes
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
@@ -40,7 +41,7 @@ class Footprints:
         self.hazards, self.intervals = hazards, intervals
         self._writes = accesses.writes(intervals, _GAP)
         self._reads = self._grouped(
-            op for op in activity.around if op.buffer and op.buffer.is_users and op.kind != "store"
+            op for op in activity.around if op.buffer and op.buffer.is_users and not isinstance(op, Store)
         )
         self._needs: dict[frozenset[Op], list[Access]] = {}
         # The gradient of a sparse field lives in its cells.
@@ -64,7 +65,7 @@ class Footprints:
     def sure_reads(self, intervals: Intervals) -> list[Part]:
         """Of which every element is read in every run of the launch."""
         ops = (op for group in self._reads for op in group.ops if self.hazards.always_runs(op, intervals))
-        singles = (accesses.access_of(op, self.intervals.affine) for op in ops if op.kind == "load")
+        singles = (accesses.access_of(op, self.intervals.affine) for op in ops if isinstance(op, Load))
         found = ((access, access.box(intervals)) for access in singles if fills_its_box(access, intervals))
         return [Part(access.buffer, box, access.ops[0]) for access, box in found if box is not None]
 
@@ -79,8 +80,12 @@ def _parts(groups: list[Access], intervals: Intervals, writing: bool) -> list[Pa
         box, op = access.box(intervals), access.ops[0]
         if box is None:
             continue
-        if access.buffer.space == "structure":
-            box = WHOLE_STRUCTURE if writing and op.kind == "cell" and op.attr.action == "deactivate" else ACTIVE_CELLS
+        if access.buffer.space is Space.STRUCTURE:
+            box = (
+                WHOLE_STRUCTURE
+                if writing and isinstance(op, Cell) and op.action is CellAction.DEACTIVATE
+                else ACTIVE_CELLS
+            )
         first.setdefault(access.buffer, op)
         known = found[access.buffer]
         boxes.add(known, box)

@@ -9,7 +9,9 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from ti_adstack.ir.nodes import CELL_QUERIES, Buffer, Op, Value
+from ti_adstack.ir.nodes import Buffer, Op, Space, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Atomic, Cell, If, Load, Loop, Parallel
 from ti_adstack.passes.analysis import accesses, boxes, dependence, flow
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
@@ -33,7 +35,7 @@ class Resolution(NamedTuple):
 
 def is_contest(op: Op) -> bool:
     """An atomic minimum or maximum, whose adjoint reads the final value to find the winner."""
-    return op.kind == "atomic" and op.attr in ("min", "max") and op.buffer.grad is not None
+    return isinstance(op, Atomic) and op.operation in (Operator.MIN, Operator.MAX) and op.buffer.grad is not None
 
 
 class Hazards:
@@ -64,7 +66,7 @@ class Hazards:
         read, write = overlap.read, overlap.write
         reads = [op for op in overlap.before if self.always_runs(op, intervals)]
         writes = [op for op in write.ops if self.always_runs(op, intervals) and op.buffer is write.buffer]
-        if read.buffer.space == "structure":
+        if read.buffer.space is Space.STRUCTURE:
             return False
         is_exact = fills_its_box(read, intervals) and fills_its_box(write, intervals)
         apart = read.counters[:1] != write.counters[:1]
@@ -76,17 +78,17 @@ class Hazards:
 
     def always_runs(self, op: Op, intervals: Intervals) -> bool:
         return all(
-            outer.kind != "if"
+            not isinstance(outer, If)
             and not outer.buffer
             and all(intervals[flow.extent_of(i)][0] > 0 for i in flow.indices_of(outer))
             for outer in self.around[op]
-        ) and all(outer.args[1].op is None for outer in self.around[op] if outer.kind == "loop" and outer.attr.guarded)
+        ) and all(outer.args[1].op is None for outer in self.around[op] if isinstance(outer, Loop) and outer.guarded)
 
     def _resolve(self, overlaps: tuple[Overlap, ...]) -> Resolution:
         after = frozenset[Op]().union(*(overlap.after for overlap in overlaps))
         before = frozenset[Op]().union(*(overlap.before for overlap in overlaps))
         final = {op.buffer for op in self.contests}
-        on_entry = frozenset(op.buffer for op in before - after if op.kind == "load" and op.buffer not in final)
+        on_entry = frozenset(op.buffer for op in before - after if isinstance(op, Load) and op.buffer not in final)
         recorded = {op for op in after if op.buffer in on_entry} | {op for op in before if op.buffer not in on_entry}
         # Gradients change on the way down, and are never put back.
         recorded.update(op for op in self.reads if op.buffer.is_gradient)
@@ -119,20 +121,18 @@ class Hazards:
         common = [index for index in read.counters if index in write.counters]
         for position, index in enumerate(common):
             # Parallel iterations that meet are a race, which no order would make right.
-            if index.op and index.op.kind == "loop":
+            if isinstance(index.op, Loop):
                 apart = dependence.distance(read, write, index, common[:position], self.intervals) or (0, 0)
                 earlier, later = earlier or apart[0] < 0, later or apart[1] > 0
         return earlier, later, dependence.distance(read, write, None, common, self.intervals) is not None
 
 
 def _reads_memory(op: Op) -> bool:
-    return bool(op.buffer) and (
-        op.kind in ("load", "parallel") or (op.kind == "cell" and op.attr.action in CELL_QUERIES)
-    )
+    return bool(op.buffer) and (isinstance(op, (Load, Parallel)) or (isinstance(op, Cell) and not op.writes))
 
 
 def _is_needed(op: Op, activity: Activity, needed: set[Value]) -> bool:
-    return not needed.isdisjoint(op.results) or (op.kind == "parallel" and op in activity.ops)
+    return not needed.isdisjoint(op.results) or (isinstance(op, Parallel) and op in activity.ops)
 
 
 def fills_its_box(access: Access, intervals: Intervals) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Param, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import If, Loop, Scalar
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.transforms.randomness import SEEDS
@@ -13,7 +15,19 @@ from ti_adstack.passes.transforms.randomness import SEEDS
 Interval = tuple[int, int]  # both ends included
 
 # Over a range of operands, these have bounds that are near their true extremes.
-_TIGHT = frozenset({"add", "sub", "mul", "neg", "min", "max", "abs", "cast", "select", "if"})
+_TIGHT = frozenset(
+    {
+        Operator.ADD,
+        Operator.SUB,
+        Operator.MUL,
+        Operator.NEG,
+        Operator.MIN,
+        Operator.MAX,
+        Operator.ABS,
+        Operator.CAST,
+        Operator.SELECT,
+    }
+)
 
 
 class Intervals:
@@ -58,17 +72,19 @@ class Intervals:
     def is_counted(self, index: Value) -> bool:
         """Whether a loop's trip count follows from the launch alone, so that `most_trips` is more than a bound."""
         assert index.op
-        is_guarded = index.op.kind == "loop" and index.op.attr.guarded
+        is_guarded = isinstance(index.op, Loop) and index.op.guarded
         return not is_guarded and flow.extent_of(index) not in self._unpredictable
 
     def _is_loosely_bounded(self, value: Value) -> bool:
         op = value.op
         assert op
         if value.is_param:
-            return op.kind == "loop" and op.attr.guarded
-        if op.kind in ("div", "floordiv", "mod"):
+            return isinstance(op, Loop) and op.guarded
+        if isinstance(op, If):
+            return False
+        if op.operator in (Operator.DIV, Operator.FLOORDIV, Operator.MOD):
             return bool(self.affine.changes_with(op.args[1]))
-        return op.kind not in _TIGHT and value.type.bits > 1 and bool(self.affine.changes_with(value))
+        return op.operator not in _TIGHT and value.type.bits > 1 and bool(self.affine.changes_with(value))
 
     def _operands(self, value: Value) -> Sequence[Value]:
         """Empty for a value of which only the type is known."""
@@ -77,9 +93,9 @@ class Intervals:
             return ()
         if value.is_param:
             return [flow.extent_of(value)] if value in flow.indices_of(op) else ()
-        if op.kind in ("select", "if"):
-            return flow.data_sources(value)[-2:] if op.kind == "if" else op.args
-        is_understood = op.kind in semantics.SCALAR and not op.args[0].type.is_float
+        if isinstance(op, If) or op.operator is Operator.SELECT:
+            return flow.data_sources(value)
+        is_understood = isinstance(op, Scalar) and not op.args[0].type.is_float
         return op.args if is_understood else ()
 
     def _evaluate(self, value: Value) -> Interval:
@@ -93,11 +109,13 @@ class Intervals:
         elif value not in form.terms:
             ends = [sorted(coefficient * end for end in self[atom]) for atom, coefficient in form.terms.items()]
             result = form.constant + sum(low for low, _ in ends), form.constant + sum(high for _, high in ends)
-        elif op.kind in semantics.SCALAR and all(low == high for low, high in bounds):
-            number = int(semantics.evaluate(op.kind, operands[-1].type, value.type, [low for low, _ in bounds]))
+        elif isinstance(op, Scalar) and all(low == high for low, high in bounds):
+            number = int(semantics.evaluate(op.operator, operands[-1].type, value.type, [low for low, _ in bounds]))
             result = number, number
-        elif op.kind in _RULES:
-            result = _RULES[op.kind](*bounds)
+        elif isinstance(op, If):
+            result = _hull(*bounds)
+        elif op.operator in _RULES:
+            result = _RULES[op.operator](*bounds)
         return result if result and limits[0] <= result[0] and result[1] <= limits[1] else limits
 
 
@@ -125,19 +143,21 @@ def _hull(a: Interval, b: Interval) -> Interval:
     return min(a[0], b[0]), max(a[1], b[1])
 
 
-def _quotient(kind: str) -> Callable[[Interval, Interval], Interval | None]:
-    return lambda a, b: _corners(semantics.INTEGER[kind])(a, b) if b[0] > 0 else None
+def _quotient(operator: Operator) -> Callable[[Interval, Interval], Interval | None]:
+    return lambda a, b: _corners(semantics.INTEGER[operator])(a, b) if b[0] > 0 else None
 
 
-_RULES: dict[str, Callable[..., Interval | None]] = {
-    **{kind: _corners(semantics.INTEGER[kind]) for kind in ("add", "sub", "mul", "min", "max")},
-    **{kind: _quotient(kind) for kind in ("div", "floordiv")},
-    "mod": lambda a, b: None if b[0] <= 0 else a if a[0] >= 0 and a[1] < b[0] else (0, b[1] - 1),
-    "rem": lambda a, b: (0, b[1] - 1) if a[0] >= 0 and b[0] > 0 else None,
-    "and": lambda a, b: (0, b[1]) if b[0] >= 0 else None,
-    "shr": lambda a, b: (a[0] >> b[0], a[1] >> b[0]) if 0 <= b[0] == b[1] < 8 else None,
-    "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
-    "cast": lambda a: a,
-    "select": lambda condition, a, b: a if condition[0] else _hull(a, b) if condition[1] else b,
-    "if": _hull,
+_RULES: dict[Operator, Callable[..., Interval | None]] = {
+    **{
+        operator: _corners(semantics.INTEGER[operator])
+        for operator in (Operator.ADD, Operator.SUB, Operator.MUL, Operator.MIN, Operator.MAX)
+    },
+    **{operator: _quotient(operator) for operator in (Operator.DIV, Operator.FLOORDIV)},
+    Operator.MOD: lambda a, b: None if b[0] <= 0 else a if a[0] >= 0 and a[1] < b[0] else (0, b[1] - 1),
+    Operator.REM: lambda a, b: (0, b[1] - 1) if a[0] >= 0 and b[0] > 0 else None,
+    Operator.AND: lambda a, b: (0, b[1]) if b[0] >= 0 else None,
+    Operator.SHR: lambda a, b: (a[0] >> b[0], a[1] >> b[0]) if 0 <= b[0] == b[1] < 8 else None,
+    Operator.ABS: lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
+    Operator.CAST: lambda a: a,
+    Operator.SELECT: lambda condition, a, b: a if condition[0] else _hull(a, b) if condition[1] else b,
 }

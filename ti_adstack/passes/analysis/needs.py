@@ -3,23 +3,22 @@
 from collections.abc import Iterable, Sequence
 
 from ti_adstack.ir.nodes import Op, Value
+from ti_adstack.ir.ops import Atomic, Cell, CellAction, Custom, Keep, KnownRule, Loop
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import Activity
 
-# Operations whose results cannot be computed again, so that the forward pass has to record them.
-RECORDED_KINDS = ("atomic", "keep")
-
 
 def is_unrepeatable(op: Op) -> bool:
-    return op.kind in RECORDED_KINDS or (op.kind == "cell" and op.attr.action == "append")
+    """Whether its results cannot be computed again, so that the forward pass has to record them."""
+    return isinstance(op, (Atomic, Keep)) or (isinstance(op, Cell) and op.action is CellAction.APPEND)
 
 
 def needed_values(activity: Activity) -> set[Value]:
     return flow.closure(_demands(activity.ops, activity), _recomputed_from)
 
 
-def history_needed(loop: Op, activity: Activity) -> list[Value]:
+def history_needed(loop: Loop, activity: Activity) -> list[Value]:
     """The carried values that the adjoint of one trip reads."""
     carried = loop.body.params[1:]
     depth = loop.body.params[0].depth
@@ -28,26 +27,26 @@ def history_needed(loop: Op, activity: Activity) -> list[Value]:
         return () if value.depth < depth or value.op is loop else _recomputed_from(value)
 
     reached = flow.closure(_demands((op for op in loop.nested() if op in activity.ops), activity), within_trip)
-    return [value for value in carried[loop.attr.guarded :] if value in reached]
+    return [value for value in carried[loop.guarded :] if value in reached]
 
 
 def _recomputed_from(value: Value) -> Sequence[Value]:
     op = value.op
-    if op and op.kind == "custom" and not value.is_param:
+    if isinstance(op, Custom) and not value.is_param:
         return [op.args[value.index - len(op.results)]]
     return () if op and is_unrepeatable(op) else flow.sources(value)
 
 
 def _demands(ops: Iterable[Op], activity: Activity) -> Iterable[Value]:
     for op in ops:
-        if op.kind == "custom":
-            if op.attr != "identity":
+        if isinstance(op, Custom):
+            if op.rule is not KnownRule.IDENTITY:
                 yield from op.args
                 yield from (value for region in op.regions for value in region.yields)
         elif op.regions:
             yield from flow.controls(op)
         elif op.buffer:
-            yield from op.args if op.kind == "cell" else op.indices
+            yield from op.args if isinstance(op, Cell) else op.indices
         for position, operand in rules.differentiable_operands(op):
             if operand in activity.values:
                 yield from rules.values_read(op, position)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ti_adstack.ir.nodes import Buffer, Const, Op, Value
+from ti_adstack.ir.ops import Accumulate, If, Load, Parallel, Store
 from ti_adstack.passes.analysis import accesses, dependence, flow
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
@@ -23,13 +24,13 @@ class Races:
     def __init__(self, activity: Activity, needed: set[Value], intervals: Intervals) -> None:
         self.activity, self.affine = activity, intervals.affine
         self._suspects: list[tuple[Op, Access, Access]] = []
-        for task in (op for op in activity.around if op.kind == "parallel" and op in activity.ops):
+        for task in (op for op in activity.around if isinstance(op, Parallel) and op in activity.ops):
             loads: dict[Buffer, list[Access]] = defaultdict(list)
             writes: dict[Buffer, list[Access]] = defaultdict(list)
             for op in task.nested():
-                if op.kind in ("store", "accumulate"):
+                if isinstance(op, (Store, Accumulate)):
                     writes[op.buffer].append(accesses.access_of(op, self.affine))
-                elif op.kind == "load" and (op in activity.ops or op.results[0] in needed):
+                elif isinstance(op, Load) and (op in activity.ops or op.results[0] in needed):
                     loads[op.buffer].append(accesses.access_of(op, self.affine))
             for buffer, group in writes.items():
                 for write in filter(self._is_transparent, group[:_SAMPLE]):
@@ -57,10 +58,10 @@ class Races:
         [op] = write.ops
         ignored = [index for index in task.body.params if all(index not in terms for terms in write.terms)]
         differs = not self.affine.changes_with(op.args[-1]).isdisjoint(ignored)
-        return op.kind == "store" and differs and op.args[-1] in self.activity.values and self._is_unconditional(op)
+        return isinstance(op, Store) and differs and op.args[-1] in self.activity.values and self._is_unconditional(op)
 
     def _is_unconditional(self, op: Op) -> bool:
-        return all(outer.kind != "if" for outer in self.activity.around[op])
+        return all(not isinstance(outer, If) for outer in self.activity.around[op])
 
     def _is_certain(self, access: Access, intervals: Intervals) -> bool:
         def runs_in_full(index: Value) -> bool:

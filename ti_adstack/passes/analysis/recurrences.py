@@ -4,6 +4,8 @@ import enum
 from collections.abc import Sequence
 
 from ti_adstack.ir.nodes import Op, Region, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Custom, If, Keep, KnownRule, Loop
 from ti_adstack.passes.analysis.activity import Activity, differentiable_sources
 
 
@@ -50,10 +52,10 @@ class _Tracker:
                 continue
             if op.writes:
                 self.escaped.update(self.of(op.args[-1]))
-            elif op.kind == "loop":
+            elif isinstance(op, Loop):
                 self.loop(op)
             else:
-                for arm in op.regions if op.kind == "if" else ():
+                for arm in op.regions if isinstance(op, If) else ():
                     self.region(arm)
                 for result in op.results:
                     self.slopes[result] = _combine(op, [self.of(source) for source in differentiable_sources(result)])
@@ -75,7 +77,7 @@ def _either(options: Sequence[Slopes]) -> Slopes:
 
 
 def _combine(op: Op, operands: Sequence[Slopes]) -> Slopes:
-    if op.kind in ("select", "if"):
+    if isinstance(op, If) or op.operator is Operator.SELECT:
         return _either(operands)
     combined = {}
     for key in {key for operand in operands for key in operand}:
@@ -85,13 +87,13 @@ def _combine(op: Op, operands: Sequence[Slopes]) -> Slopes:
 
 
 def _least_slope(op: Op, positions: list[int]) -> Slope:
-    match op.kind, positions:
-        case ("add" | "cast" | "keep", [_]) | ("sub", [0]):
+    if isinstance(op, Keep) or (isinstance(op, Custom) and op.rule is KnownRule.IDENTITY):
+        return Slope.SUM
+    match op.operator, positions:
+        case (Operator.ADD | Operator.CAST, [_]) | (Operator.SUB, [0]):
             return Slope.SUM
-        case "custom", _ if op.attr == "identity":
-            return Slope.SUM
-        case "min" | "max", _:
+        case Operator.MIN | Operator.MAX, _:
             return Slope.SELECTION
-        case ("add" | "sub" | "neg", _) | ("mul", [_]) | ("div", [0]):
+        case (Operator.ADD | Operator.SUB | Operator.NEG, _) | (Operator.MUL, [_]) | (Operator.DIV, [0]):
             return Slope.PRODUCT
     return Slope.NONLINEAR

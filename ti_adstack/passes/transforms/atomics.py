@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Buffer, Loop, Op, Program, Value, const
+from ti_adstack.ir.nodes import Buffer, Op, Program, Value, const
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Atomic, Cell, CellAction, Keep, Loop, Parallel
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis import accesses, dependence
 from ti_adstack.passes.analysis.activity import Activity
@@ -25,7 +27,9 @@ def resolve_atomics(program: Program, repeatable: bool) -> tuple[Program, bool]:
     If `repeatable`, no result may depend on the order of the threads.
     """
     candidates = [
-        op for op in program.body.walk() if op.kind == "atomic" or (op.kind == "cell" and op.attr.action == "append")
+        op
+        for op in program.body.walk()
+        if isinstance(op, Atomic) or (isinstance(op, Cell) and op.action is CellAction.APPEND)
     ]
     if not candidates:
         return program, False
@@ -52,27 +56,27 @@ class _Resolver(Rewriter):
 
     def consider(self, op: Op, repeatable: bool) -> None:
         task, is_used = self.task_of(op), op.results[0] in self.used
-        differentiated = (
-            op.kind == "atomic" and op.buffer.grad and (op.attr != "add" or op.results[0] in self.activity.values)
-        )
-        if differentiated and op.attr in ("min", "max") and not is_used and self.is_settled(op) and not repeatable:
+        operation = op.operation if isinstance(op, Atomic) else None
+        differentiated = op.buffer.grad and (operation is not Operator.ADD or op.results[0] in self.activity.values)
+        is_contest = differentiated and operation in (Operator.MIN, Operator.MAX)
+        if is_contest and not is_used and self.is_settled(op, operation) and not repeatable:
             return
-        depends_on_order = differentiated or (repeatable and (is_used or op.kind == "cell"))
-        is_shared = depends_on_order and task.kind == "parallel" and self.is_shared(task, op.buffer)
+        depends_on_order = differentiated or (repeatable and (is_used or isinstance(op, Cell)))
+        is_shared = depends_on_order and isinstance(task, Parallel) and self.is_shared(task, op.buffer)
         if is_shared:
             self.serial.add(task)
         if differentiated:
             # `x[i] *= v` on a thread's own element is an overwrite like any other.
-            self.split[op] = bool(is_shared or is_used or op.attr != "mul")
+            self.split[op] = bool(is_shared or is_used or operation is not Operator.MUL)
 
     def task_of(self, op: Op) -> Op:
         return (*self.activity.around[op], op)[0]
 
-    def is_settled(self, op: Op) -> bool:
+    def is_settled(self, op: Op, operation: Operator | None) -> bool:
         """Whether the winner's value is still there at the end of the kernel, and nothing saw a value in between."""
         position = self.tasks[self.task_of(op)]
         return all(
-            (other.kind == "atomic" and other.attr == op.attr and other.results[0] not in self.used)
+            (isinstance(other, Atomic) and other.operation is operation and other.results[0] not in self.used)
             if (at := self.tasks[self.task_of(other)]) == position
             else at < position or not other.writes
             for other in self.touching[op.buffer]
@@ -85,28 +89,28 @@ class _Resolver(Rewriter):
             self._shared[task, buffer] = any(
                 dependence.meet_across(a, b, task.body.params, self.intervals)
                 for a in groups
-                if a.ops[0].kind in ("atomic", "cell")
+                if isinstance(a.ops[0], (Atomic, Cell))
                 for b in groups
                 if b.ops[0].writes
             )
         return self._shared[task, buffer]
 
-    def visit_atomic(self, op: Op) -> Sequence[Value]:
+    def visit_atomic(self, op: Atomic) -> Sequence[Value]:
         if op not in self.split:
             return self.copy(op)
         b, (*index, operand) = self.b, self.map(op.args)
         old = b.load(op.buffer, index)
         if self.split[op]:
-            [old] = b.op("keep", [old], [old.type])
-        b.store(op.buffer, index, b(op.attr, old, operand))
+            [old] = b.op(Keep(), [old], [old.type])
+        b.store(op.buffer, index, b(op.operation, old, operand))
         return [old]
 
-    def visit_parallel(self, op: Op) -> Sequence[Value]:
+    def visit_parallel(self, op: Parallel) -> Sequence[Value]:
         if op not in self.serial:
             return self.copy(op)
 
         def body(index: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-            return [self.b("add", total, term) for total, term in zip(sums, self.inline(op.body, index), strict=True)]
+            return [self.b.add(total, term) for total, term in zip(sums, self.inline(op.body, index), strict=True)]
 
         zeros = [const(result.type, 0) for result in op.results]
-        return recipes.loop_nest(self.b, self.map(op.args), zeros, body, Loop(), op.attr.cells)
+        return recipes.loop_nest(self.b, self.map(op.args), zeros, body, Loop(), op.cells)

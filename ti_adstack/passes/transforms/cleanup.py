@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Value
+from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Space, Value
+from ti_adstack.ir.ops import Custom, If, Load, Loop, Parallel, Store
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis import flow
 
@@ -23,17 +24,17 @@ def remove_dead_code(program: Program) -> Program:
         for outer in (*around[op], op):
             if outer not in kept:
                 kept.add(outer)
-                yield from outer.results if outer.kind == "custom" else flow.controls(outer)
+                yield from outer.results if isinstance(outer, Custom) else flow.controls(outer)
 
     def step(value: Value) -> Iterator[Value]:
         yield from flow.sources(value)
-        if value.op and value.op.kind == "load":
+        if isinstance(value.op, Load):
             for push in pushes.pop(value.op.buffer, ()):
                 yield from keep(push)
 
     roots: list[Value] = []
     for op in around:
-        if op.kind == "store" and op.buffer.space == "stack":
+        if isinstance(op, Store) and op.buffer.space is Space.STACK:
             pushes[op.buffer].append(op)
         elif op.has_effect:
             roots += keep(op)
@@ -44,14 +45,14 @@ def remove_dead_code(program: Program) -> Program:
 def _prune(region: Region, kept: set[Op], live: set[Value]) -> None:
     region.ops = [op for op in region.ops if op in kept or not live.isdisjoint(op.results)]
     for op in region.ops:
-        if op.kind == "loop":
+        if isinstance(op, Loop):
             used = [
                 result in live or param in live for result, param in zip(op.results, op.body.params[1:], strict=True)
             ]
             op.args[1:], op.body.params[1:] = _where(used, op.args[1:]), _where(used, op.body.params[1:])
         else:
             used = [result in live for result in op.results]
-        if op.kind in ("loop", "if", "parallel"):
+        if isinstance(op, (Loop, If, Parallel)):
             op.results = _where(used, op.results)
             for inner in op.regions:
                 inner.yields = _where(used, inner.yields)

@@ -7,33 +7,35 @@ A float keeps its rounded running value, which may decide a branch. Only its gra
 
 from collections.abc import Sequence
 
-from ti_adstack.ir.nodes import FALSE, TRUE, Op, Program, Value, defined_by
+from ti_adstack.ir.nodes import FALSE, TRUE, Program, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Custom, If, KnownRule, Loop, defined_by, result_of
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
 def close_inductions(program: Program) -> Program:
-    loops = [op for op in program.body.walk() if op.kind == "loop" and op.results]
+    loops = [op for op in program.body.walk() if isinstance(op, Loop) and op.results]
     active = Activity(program).values if loops else set()
     found = {loop: steps for loop in loops if (steps := _steps(loop, active))}
     return remove_dead_code(_Closing(found).run(program)) if found else program
 
 
-def _steps(loop: Op, active: set[Value]) -> dict[int, tuple[str, Value]]:
+def _steps(loop: Loop, active: set[Value]) -> dict[int, tuple[Operator, Value]]:
     """By carried position: whether the step is added or subtracted, and the step."""
-    facts = _implied(loop.body.yields[0], True) if loop.attr.guarded else {}
+    facts = _implied(loop.body.yields[0], True) if loop.guarded else {}
     steps = {}
     for k, (param, last) in enumerate(zip(loop.body.params[1:], loop.body.yields, strict=True)):
         if not param.type.is_float:
             last = _given(last, facts)
-        update = defined_by(last, "add") or defined_by(last, "sub")
+        update = defined_by(last, Operator.ADD) or defined_by(last, Operator.SUB)
         if not update or param.type.bits == 1 or (param.type.is_float and param not in active):
             continue
         operands = [arg if param.type.is_float else _given(arg, facts) for arg in update.args]
-        for variable, step in (operands, operands[::-1])[: 1 + (update.kind == "add")]:
+        for variable, step in (operands, operands[::-1])[: 1 + (update.operator is Operator.ADD)]:
             if variable is param and step.depth < param.depth:
-                steps[k] = update.kind, step
+                steps[k] = update.operator, step
     return steps
 
 
@@ -42,11 +44,11 @@ def _implied(flag: Value, truth: bool) -> dict[Value, bool]:
     facts, op = {flag: truth}, flag.op
     if op is None or flag.is_param:
         return facts
-    if op.kind == "not":
+    if op.operator is Operator.NOT:
         facts |= _implied(op.args[0], not truth)
-    elif op.kind == ("and" if truth else "or"):
+    elif op.operator is (Operator.AND if truth else Operator.OR):
         facts |= _implied(op.args[0], truth) | _implied(op.args[1], truth)
-    elif op.kind == "if":
+    elif isinstance(op, If):
         arms = [region.yields[flag.index] for region in op.regions]
         for taken, other in ((0, 1), (1, 0)):
             if arms[other] is (FALSE if truth else TRUE) or (truth and taken == 0 and arms[other] is op.args[0]):
@@ -55,18 +57,18 @@ def _implied(flag: Value, truth: bool) -> dict[Value, bool]:
 
 
 def _given(value: Value, facts: dict[Value, bool]) -> Value:
-    while (op := defined_by(value, "select") or defined_by(value, "if")) and op.args[0] in facts:
+    while (op := defined_by(value, Operator.SELECT) or result_of(value, If)) and op.args[0] in facts:
         arm = 0 if facts[op.args[0]] else 1
-        value = op.args[1 + arm] if op.kind == "select" else op.regions[arm].yields[value.index]
+        value = op.args[1 + arm] if op.operator is Operator.SELECT else op.regions[arm].yields[value.index]
     return value
 
 
 class _Closing(Rewriter):
-    def __init__(self, found: dict[Op, dict[int, tuple[str, Value]]]) -> None:
+    def __init__(self, found: dict[Loop, dict[int, tuple[Operator, Value]]]) -> None:
         super().__init__()
         self.found = found
 
-    def visit_loop(self, op: Op) -> Sequence[Value]:
+    def visit_loop(self, op: Loop) -> Sequence[Value]:
         if op not in self.found:
             return self.copy(op)
         b, steps = self.b, self.found[op]
@@ -74,14 +76,14 @@ class _Closing(Rewriter):
 
         def body(trip: Value, *carried: Value) -> list[Value]:
             seen = list(carried)
-            for k, (kind, step) in steps.items():
-                seen[k] = b(kind, inits[k], b("mul", b.cast(trip, step.type), self[step]))
+            for k, (operator, step) in steps.items():
+                seen[k] = b(operator, inits[k], b.mul(b.cast(trip, step.type), self[step]))
                 if step.type.is_float:
-                    [seen[k]] = b.op("custom", [seen[k], carried[k]], [step.type], attr="identity")
+                    [seen[k]] = b.op(Custom(KnownRule.IDENTITY), [seen[k], carried[k]], [step.type])
             nexts = self.inline(op.body, [trip, *seen])
-            for k, (kind, step) in steps.items():
+            for k, (operator, step) in steps.items():
                 carried[k].name = op.body.params[k + 1].name
-                nexts[k] = b(kind, carried[k], self[step]) if step.type.is_float else nexts[k]
+                nexts[k] = b(operator, carried[k], self[step]) if step.type.is_float else nexts[k]
             return nexts
 
-        return b.loop(trips, inits, body, op.attr, self.written_in(op))
+        return b.loop(trips, inits, body, op, self.written_in(op))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Op, Program, Value, const
+from ti_adstack.ir.ops import Custom, Load, Loop
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -14,7 +15,7 @@ from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
 def hoist_loads(program: Program) -> Program:
-    if not any(op.kind == "loop" for op in program.body.walk()):
+    if not any(isinstance(op, Loop) for op in program.body.walk()):
         return program
     return remove_dead_code(_Hoisting(Intervals(Affine(program))).run(program))
 
@@ -26,23 +27,27 @@ class _Hoisting(Rewriter):
         self.depths: dict[Op, int] = {}
         self.moved: dict[tuple, Value] = {}
 
-    def visit_loop(self, op: Op) -> Sequence[Value]:
+    def visit_loop(self, op: Loop) -> Sequence[Value]:
         self.depths[op] = self.b.depth
         return self.copy(op)
 
-    def visit_load(self, op: Op) -> Sequence[Value]:
+    def visit_load(self, op: Load) -> Sequence[Value]:
         b, buffer, index, around = self.b, op.buffer, self.map(op.args), self.affine.around[op]
         ready = max((value.depth for value in index), default=0)
         loops = [
-            o for o in around if o.kind == "loop" and self.depths[o] >= ready and buffer not in self.affine.written[o]
+            o
+            for o in around
+            if isinstance(o, Loop) and self.depths[o] >= ready and buffer not in self.affine.written[o]
         ]
-        if not loops or buffer.container or any(outer.kind == "custom" for outer in around):
+        if not loops or buffer.container or any(isinstance(outer, Custom) for outer in around):
             return self.copy(op)
-        key = (loops[0], buffer, op.attr, *index)
+        key = (loops[0], buffer, op.detached, *index)
         if key not in self.moved:
             with b.outside(self.depths[loops[0]]):
                 is_safe = TRUE if self._is_in_bounds(op) else recipes.in_bounds(b, buffer, index)
-                loaded = b.branch(is_safe, lambda: [b.load(buffer, index, op.attr)], lambda: [const(buffer.type, 0)])
+                loaded = b.branch(
+                    is_safe, lambda: [b.load(buffer, index, op.detached)], lambda: [const(buffer.type, 0)]
+                )
             self.moved[key] = loaded[0]
         return [self.moved[key]]
 

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Value, const
+from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Space, Value, const
+from ti_adstack.ir.ops import Accumulate, Custom, If, Load, Loop, Parallel, Store
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis import accesses, dependence
 from ti_adstack.passes.analysis.affine import Affine
@@ -23,11 +24,13 @@ _MOST_ELEMENTS = 16  # of one buffer, which are compared in pairs
 
 
 def promote_elements(program: Program) -> Program:
-    if not any(op.kind == "loop" for op in program.body.walk()):
+    if not any(isinstance(op, Loop) for op in program.body.walk()):
         return program
     intervals = Intervals(Affine(program))
     found = {
-        op: elements for op in intervals.affine.around if op.kind == "loop" and (elements := _elements(op, intervals))
+        op: elements
+        for op in intervals.affine.around
+        if isinstance(op, Loop) and (elements := _elements(op, intervals))
     }
     return simplify(_Promotion(found).run(program)) if found else program
 
@@ -51,14 +54,14 @@ def _elements(loop: Op, intervals: Intervals) -> list[Element]:
 
 def _is_plain_state(ops: Sequence[Op], affine: Affine) -> bool:
     buffer = ops[0].buffer
-    is_dense = buffer.space == "array" or buffer.layout is not None
-    is_plain = all(op.kind in ("load", "store", "accumulate") and not op.attr for op in ops)
-    in_rule = any(outer.kind == "custom" for op in ops for outer in affine.around[op])
-    return is_dense and is_plain and not in_rule and not buffer.is_gradient and any(op.kind == "load" for op in ops)
+    is_dense = buffer.space is Space.ARRAY or buffer.layout is not None
+    is_plain = all(isinstance(op, (Store, Accumulate)) or (isinstance(op, Load) and not op.detached) for op in ops)
+    in_rule = any(isinstance(outer, Custom) for op in ops for outer in affine.around[op])
+    return is_dense and is_plain and not in_rule and not buffer.is_gradient and any(isinstance(op, Load) for op in ops)
 
 
 def _is_shared(elements: Sequence[accesses.Access], task: Op, intervals: Intervals) -> bool:
-    if task.kind != "parallel":
+    if not isinstance(task, Parallel):
         return False
     others = accesses.grouped(
         (op for op in task.nested() if op.buffer is elements[0].buffer), intervals.affine, intervals
@@ -67,7 +70,7 @@ def _is_shared(elements: Sequence[accesses.Access], task: Op, intervals: Interva
 
 
 class _Promotion(Rewriter):
-    def __init__(self, found: dict[Op, list[Element]]) -> None:
+    def __init__(self, found: dict[Loop, list[Element]]) -> None:
         super().__init__()
         self.found = found
         self.held: dict[Element, Value] = {}
@@ -76,20 +79,20 @@ class _Promotion(Rewriter):
         element = op.buffer and (op.buffer, tuple(op.indices))
         if element not in self.held:
             return super().visit(op)
-        if op.kind == "load":
+        if isinstance(op, Load):
             return [self.held[element]]
         value = self[op.args[-1]]
         if op.buffer.type.is_float and op.buffer.grad is None:
-            value = self.b("detach", value)
-        self.held[element] = value if op.kind == "store" else self.b("add", self.held[element], value)
+            value = self.b.detach(value)
+        self.held[element] = value if isinstance(op, Store) else self.b.add(self.held[element], value)
         return ()
 
-    def visit_if(self, op: Op) -> Sequence[Value]:
+    def visit_if(self, op: If) -> Sequence[Value]:
         before = list(self.held.values())
         then, otherwise = (self.carrying(region, before) for region in op.regions)
         return self.without_held(self.b.branch(self[op.args[0]], then, otherwise))
 
-    def visit_loop(self, op: Op) -> Sequence[Value]:
+    def visit_loop(self, op: Loop) -> Sequence[Value]:
         """The loop might not have run, so the load and the store around it check their bounds."""
         b, new = self.b, [element for element in self.found.get(op, ()) if element not in self.held]
         if not new and not self.held:
@@ -103,7 +106,7 @@ class _Promotion(Rewriter):
                 value.name = buffer.name
             return self.carrying(op.body, carried[len(inits) :], [trip, *carried[: len(inits)]])()
 
-        results = self.without_held(b.loop(trips, [*inits, *self.held.values()], body, op.attr))
+        results = self.without_held(b.loop(trips, [*inits, *self.held.values()], body, op))
         for element in new:
             last = self.held.pop(element)
             self.in_bounds(element, lambda buffer, index, last=last: b.store(buffer, index, last))

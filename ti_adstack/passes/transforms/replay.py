@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ti_adstack.ir.nodes import Loop, Op, Value, const, i32
+from ti_adstack.ir.nodes import Op, Value, const, i32
+from ti_adstack.ir.ops import Custom, Loop
 from ti_adstack.ir.rewriter import Rewriter
 
 
@@ -11,7 +12,7 @@ class Replay(Rewriter):
         # Whatever the adjoint needs of an effect's result was recorded, so these zeros reach only dead code.
         return [const(result.type, 0) for result in op.results] if op.has_effect else super().visit(op)
 
-    def visit_custom(self, op: Op) -> Sequence[Value]:
+    def visit_custom(self, op: Custom) -> Sequence[Value]:
         return self.map(op.args[-len(op.results) :])
 
     def written_in(self, op: Op) -> frozenset:
@@ -19,7 +20,7 @@ class Replay(Rewriter):
 
 
 def copy_counting(
-    rewriter: Rewriter, loop: Op, trips: Value, before_trip: Callable[[Value, Sequence[Value]], None] | None = None
+    rewriter: Rewriter, loop: Loop, trips: Value, before_trip: Callable[[Value, Sequence[Value]], None] | None = None
 ) -> tuple[list[Value], Value]:
     """A copy of `loop` that runs at most `trips` times: its results, and how often it did run."""
     b = rewriter.b
@@ -27,8 +28,8 @@ def copy_counting(
     def body(trip: Value, *carried: Value) -> list[Value]:
         if before_trip:
             before_trip(trip, carried[:-1])
-        return [*rewriter.inline(loop.body, [trip, *carried[:-1]]), b("add", trip, 1)]
+        return [*rewriter.inline(loop.body, [trip, *carried[:-1]]), b.add(trip, 1)]
 
-    attr = Loop(loop.attr.source, loop.attr.guarded)
-    *results, count = b.loop(trips, [*rewriter.map(loop.args[1:]), i32(0)], body, attr, rewriter.written_in(loop))
-    return results, count if loop.attr.guarded else b("max", trips, 0)
+    like = Loop(loop.source, loop.guarded)
+    *results, count = b.loop(trips, [*rewriter.map(loop.args[1:]), i32(0)], body, like, rewriter.written_in(loop))
+    return results, count if loop.guarded else b.max(trips, 0)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Value
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Svd
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
@@ -70,21 +72,21 @@ class _Meeting(NamedTuple):
     b: Access
     reach: int | None  # on the first axis of a parallel loop; None if only within one iteration
 
-    def involving(self, kind: str) -> int:
-        return (self.a.ops[0].kind == kind) + (self.b.ops[0].kind == kind)
+    def involving(self, kind: type[Op]) -> int:
+        return (self.a.kind is kind) + (self.b.kind is kind)
 
 
-class Target:
+class Recipient:
     """One buffer that one top-level loop adds to."""
 
     def __init__(self, task: Op, groups: list[Access], intervals: Intervals) -> None:
         self.task, self.buffer = task, groups[0].buffer
-        self.additions = [access for access in groups if access.ops[0].kind == "accumulate"]
+        self.additions = [access for access in groups if isinstance(access.ops[0], Accumulate)]
         axes = range(len(self.buffer.shape))
         starts, extents = ([Param(I32, f"{name}{axis}") for axis in axes] for name in ("first", "extent"))
         self.copies = Copies(Param(I32, "copies"), Param(I32, "copy_size"), starts, extents, Param(I32, "mergers"))
         if len(groups) > _MOST_GROUPS:
-            kinds = {a.ops[0].kind: accesses.whole(a.ops[0], self.buffer, intervals.affine) for a in groups}
+            kinds = {a.kind: accesses.whole(a.ops[0], self.buffer, intervals.affine) for a in groups}
             groups = list(kinds.values())
         pairs = (
             pair for pair in itertools.combinations_with_replacement(groups, 2) if any(a.ops[0].writes for a in pair)
@@ -96,7 +98,7 @@ class Target:
         ]
 
     def _reach(self, a: Access, b: Access, intervals: Intervals) -> int | None:
-        counters = self.task.body.params if self.task.kind == "parallel" else []
+        counters = self.task.body.params if isinstance(self.task, Parallel) else []
         apart = dependence.distances(a, b, counters, intervals) if counters else None
         return max(map(abs, apart.get(counters[0], (0, 0)))) if apart else None
 
@@ -119,11 +121,11 @@ class Scheduler:
         self.intervals = Intervals(Affine(program))
         self.tasks = [op for op in program.body.ops if op.regions]
         self.workers = {task: Param(I32, "workers") for task in self.tasks}
-        self.targets = {task: self._targets(task) for task in self.tasks}
+        self.recipients = {task: self._recipients(task) for task in self.tasks}
         self._work = {task: self._count_operations(task) for task in self.tasks}
 
     def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
-        """A choice for each target in turn, and the numbers that go with them."""
+        """A choice for each recipient in turn, and the numbers that go with them."""
         choices: list[Choice] = []
         numbers: dict[Param, int] = {}
         for task in self.tasks:
@@ -131,29 +133,29 @@ class Scheduler:
             if self.machine.deterministic:
                 workers = self._repeatable_workers(task, intervals, workers)
             numbers[self.workers[task]] = workers
-            choices += [self._choose(target, intervals, workers, numbers) for target in self.targets[task]]
+            choices += [self._choose(recipient, intervals, workers, numbers) for recipient in self.recipients[task]]
         return tuple(choices), numbers
 
-    def _choose(self, target: Target, intervals: Intervals, workers: int, numbers: dict[Param, int]) -> Choice:
-        meetings, box, machine = target.real_meetings(intervals), target.box(intervals), self.machine
+    def _choose(self, recipient: Recipient, intervals: Intervals, workers: int, numbers: dict[Param, int]) -> Choice:
+        meetings, box, machine = recipient.real_meetings(intervals), recipient.box(intervals), self.machine
         across = [m for m in meetings if m.reach is not None]
-        exchanges_alone = not any(m.involving("atomic") for m in across)
-        shared = [m for m in across if m.involving("accumulate")]
+        exchanges_alone = not any(m.involving(Atomic) for m in across)
+        shared = [m for m in across if m.involving(Accumulate)]
         reach = max((m.reach or 0 for m in shared), default=0)
-        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving("accumulate") == 2 for m in shared)
+        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
         mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
-        can_copy = target.buffer.type.is_float and not target.buffer.container
-        if box is not None and can_copy and not any(m.involving("accumulate") == 1 for m in meetings):
+        can_copy = recipient.buffer.type.is_float and not recipient.buffer.container
+        if box is not None and can_copy and not any(m.involving(Accumulate) == 1 for m in meetings):
             is_private = machine.is_cpu or machine.deterministic
             volume = boxes.volume(box)
-            terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in target.additions)
+            terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in recipient.additions)
             # An odd number, so that the first threads of the warps take turns at all of them.
             count = workers if is_private else min(_COPIES_ON_GPU, terms // volume // _MANY_TERMS) | 1
             is_faster = mode is Mode.ATOMIC and is_private and workers > 1
             is_affordable = volume * count <= min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES)
             if is_affordable and (is_faster or terms >= _MANY_TERMS * volume):
                 mode = Mode.PRIVATE if is_private else Mode.SPREAD
-                numbers.update(self._describe(target.copies, box, count))
+                numbers.update(self._describe(recipient.copies, box, count))
         return Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
 
     def _describe(self, copies: Copies, box: Box, count: int) -> dict[Param, int]:
@@ -168,10 +170,10 @@ class Scheduler:
         }
 
     def _workers(self, task: Op, intervals: Intervals) -> int:
-        if task.kind != "parallel":
+        if not isinstance(task, Parallel):
             return 1
         threads = self.machine.threads
-        if task.attr.cells:
+        if task.cells:
             return threads  # Taichi shares these out itself
         if self.machine.deterministic and self.machine.is_cpu:
             threads = _FIXED_WORKERS
@@ -185,28 +187,44 @@ class Scheduler:
         """The most for which no result depends on the order of atomics."""
 
         def is_repeatable() -> bool:
-            choices = [(target, self._choose(target, intervals, workers, {})) for target in self.targets[task]]
+            choices = [
+                (recipient, self._choose(recipient, intervals, workers, {})) for recipient in self.recipients[task]
+            ]
             allowed = (Mode.OWNED,) if task.buffer else (Mode.OWNED, Mode.BANDED, Mode.PRIVATE)
-            return all(c.exchanges_alone and c.mode in allowed for target, c in choices if target.buffer.type.is_float)
+            return all(
+                c.exchanges_alone and c.mode in allowed for recipient, c in choices if recipient.buffer.type.is_float
+            )
 
         while workers > 1 and not is_repeatable():
             workers //= 2
         return workers
 
-    def _targets(self, task: Op) -> list[Target]:
-        ops = [op for op in task.nested() if op.kind in ("load", "store", "accumulate", "atomic")]
-        added_to = {op.buffer for op in ops if op.kind == "accumulate" or op.attr == "exchange"}
+    def _recipients(self, task: Op) -> list[Recipient]:
+        ops = [op for op in task.nested() if isinstance(op, MemoryOp)]
+        added_to = {
+            op.buffer
+            for op in ops
+            if isinstance(op, Accumulate) or (isinstance(op, Atomic) and op.operation is Operator.EXCHANGE)
+        }
         groups: dict[Buffer, list[Access]] = defaultdict(list)
         for access in accesses.grouped(
             (op for op in ops if op.buffer in added_to), self.intervals.affine, self.intervals
         ):
             groups[access.buffer].append(access)
-        return [Target(task, group, self.intervals) for group in groups.values()]
+        return [Recipient(task, group, self.intervals) for group in groups.values()]
 
     def _count_operations(self, task: Op) -> Counter[tuple[Value, ...]]:
         counts: Counter[tuple[Value, ...]] = Counter()
         for op in task.nested():
-            weight = 20 if op.kind in semantics.TRANSCENDENTAL else 1000 if op.kind == "svd" else 5 if op.buffer else 1
+            weight = (
+                20
+                if op.operator in semantics.TRANSCENDENTAL
+                else 1000
+                if isinstance(op, Svd)
+                else 5
+                if op.buffer
+                else 1
+            )
             counts[tuple(self.intervals.affine.counters_around(op))] += weight
         return counts
 
@@ -215,7 +233,7 @@ def _iterations(counters: Sequence[Value], intervals: Intervals) -> int:
     def estimate(counter: Value) -> int:
         assert counter.op
         most = intervals.most_trips(counter)
-        guess = _GUESSED_ITERATIONS if counter.op.kind == "parallel" else _GUESSED_TRIPS
+        guess = _GUESSED_ITERATIONS if isinstance(counter.op, Parallel) else _GUESSED_TRIPS
         return most if intervals.is_counted(counter) or most < 2**12 else guess
 
     return math.prod(map(estimate, counters))

@@ -9,7 +9,7 @@ import taichi as ti
 
 from ti_adstack.errors import LimitError
 from ti_adstack.host import arrays, fields, kernels, state
-from ti_adstack.ir.nodes import Buffer
+from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.ir.types import BY_NAME
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
@@ -71,9 +71,9 @@ class Memory:
             return [self.meet(buffer, None, may_change=True) for buffer in fields.buffers_of(memory)]
         array = arrays.describe(memory, self.stores.is_cpu)
         type = BY_NAME[_scalar_name(memory.dtype)] if array.is_external else state.ir_type(memory.dtype)
-        buffer = Buffer("", type, (), "array")
+        buffer = Buffer("", type, (), Space.ARRAY)
         if getattr(memory, "requires_grad", False) or getattr(memory, "grad", None) is not None:
-            buffer.grad = Buffer("", type, (), "array", is_gradient=True)
+            buffer.grad = Buffer("", type, (), Space.ARRAY, is_gradient=True)
         return [self.meet(buffer, array, may_change=True)]
 
     def _meet_gradient(self, store: Store, buffer: Buffer) -> None:

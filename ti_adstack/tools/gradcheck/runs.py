@@ -10,6 +10,7 @@ import taichi as ti
 from ti_adstack.errors import AdstackError, Location
 from ti_adstack.host import kernels, observation
 from ti_adstack.ir.nodes import Buffer
+from ti_adstack.ir.ops import Atomic, Load
 from ti_adstack.ir.types import Type
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
@@ -111,7 +112,7 @@ class Runner:
             return everything, everything
         model, footprint = launch.case.model, launch.case.footprint
         loaded = launch.case.remember(
-            (Runner,), lambda: {op.buffer for op in model.activity.around if op.kind in ("load", "atomic")}
+            (Runner,), lambda: {op.buffer for op in model.activity.around if isinstance(op, (Load, Atomic))}
         )
         self.types |= launch.case.remember((Type,), lambda: {value.type for value in model.activity.useful})
         reads, writes = (

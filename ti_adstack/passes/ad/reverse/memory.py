@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Param, Value, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Cell, Load, Store
 from ti_adstack.ir.types import I32
 
 # A bitmasked cell that is deactivated still reads as its old value. Taichi clears no gradient in such a cell, so one is
@@ -18,7 +20,7 @@ FOLLOWS_STALE_READS = Param(I32, "follows_stale_reads")
 
 
 def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | None]) -> list[tuple[Value, Value]]:
-    if op.kind == "cell":
+    if isinstance(op, Cell):
         _clear_cell(b, op, args)
         return []
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
@@ -27,12 +29,12 @@ def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | 
     for node in shared.path if shared else ():
         if node.kind == "bitmasked":
             recipes.no_activate(b, node)
-    if op.kind == "load":
+    if isinstance(op, Load):
         [seed] = seeds
         assert seed
         b.when(_has_cell(b, shared, index) if shared else TRUE, lambda: b.accumulate(grad, index, seed))
         return []
-    return [(op.args[-1], _consume(b, grad, index) if op.kind == "store" else b.load(grad, index))]
+    return [(op.args[-1], _consume(b, grad, index) if isinstance(op, Store) else b.load(grad, index))]
 
 
 def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value:
@@ -41,27 +43,27 @@ def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value
         return is_active
     owner = next((node for node in container.path if node.kind in ("pointer", "dynamic")), None)
     has_memory = recipes.is_active(b, owner, index, container.shape) if owner else TRUE
-    return b("or", is_active, b("and", has_memory, b("ne", FOLLOWS_STALE_READS, 0)))
+    return b.or_(is_active, b.and_(has_memory, b.ne(FOLLOWS_STALE_READS, 0)))
 
 
 def _consume(b: Builder, grad: Buffer, index: Sequence[Value]) -> Value:
     """If several threads stored to one element, only one of them gets its gradient."""
     zero = const(grad.type, 0)
-    is_set = b("ne", b.load(grad, index), zero) if grad.container else TRUE
-    return b.branch(is_set, lambda: [b.atomic("exchange", grad, index, zero)], lambda: [zero])[0]
+    is_set = b.ne(b.load(grad, index), zero) if grad.container else TRUE
+    return b.branch(is_set, lambda: [b.atomic(Operator.EXCHANGE, grad, index, zero)], lambda: [zero])[0]
 
 
-def _clear_cell(b: Builder, op: Op, index: Sequence[Value]) -> None:
+def _clear_cell(b: Builder, op: Cell, index: Sequence[Value]) -> None:
     """Deactivating a cell stores zero in every element below it."""
-    coarse = op.attr.container.shape[: len(index)]
-    for grad in (field.grad for field in op.attr.cleared if field.grad):
-        spans = [b("floordiv", fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(grad.shape)]
-        corner = [b("mul", index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
+    coarse = op.container.shape[: len(index)]
+    for grad in (field.grad for field in op.cleared if field.grad):
+        spans = [b.floordiv(fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(grad.shape)]
+        corner = [b.mul(index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
 
         def clear(
             offsets: Sequence[Value], _: object, grad: Buffer = grad, corner: list[Value] = corner
         ) -> list[Value]:
-            _consume(b, grad, [b("add", start, offset) for start, offset in zip(corner, offsets, strict=True)])
+            _consume(b, grad, [b.add(start, offset) for start, offset in zip(corner, offsets, strict=True)])
             return []
 
         recipes.loop_nest(b, spans, [], clear)

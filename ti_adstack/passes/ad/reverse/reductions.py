@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Op, Value, const, i32
+from ti_adstack.ir.nodes import Value, const, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Loop
 from ti_adstack.passes.ad.reverse.totals import Totals
 from ti_adstack.passes.analysis.recurrences import Slope
 from ti_adstack.passes.transforms.faults import ENDLESS
@@ -29,7 +31,7 @@ class _Later(NamedTuple):
     exponent: Value
 
 
-def backward(sweep: "Sweep", loop: Op, seeds: Sequence[Value | None]) -> list[tuple[Value, Value | None]]:
+def backward(sweep: "Sweep", loop: Loop, seeds: Sequence[Value | None]) -> list[tuple[Value, Value | None]]:
     b, totals, inits = sweep.b, Totals(sweep, loop), sweep.primal.map(loop.args[1:])
     kinds = {param.index - 1: kind for param, kind in (sweep.plans[loop].reductions or {}).items()}
     probed = [k for k, kind in kinds.items() if kind > Slope.SUM and seeds[k]]
@@ -41,9 +43,7 @@ def backward(sweep: "Sweep", loop: Op, seeds: Sequence[Value | None]) -> list[tu
         if given is None or k not in later:
             return given
         return (
-            _times(b, given, trip, later[k])
-            if k in products
-            else b("select", b("le", later[k].last_break, trip), given, 0)
+            _times(b, given, trip, later[k]) if k in products else b.select(b.le(later[k].last_break, trip), given, 0)
         )
 
     def second_pass(trip: Value, *carried: Value) -> list[Value]:
@@ -57,13 +57,13 @@ def backward(sweep: "Sweep", loop: Op, seeds: Sequence[Value | None]) -> list[tu
 
     b.where = loop.where
     start = inits + [value for k in products for value in whole[k][2:]]
-    ends = b.loop(sweep.primal[loop.args[0]], start + totals.zeros, second_pass, loop.attr, sweep.gradients)
-    if loop.attr.guarded and loop.attr.source.keyword == "while" and not sweep.probing:
-        b.check(b("not", ends[0]), ENDLESS)
+    ends = b.loop(sweep.primal[loop.args[0]], start + totals.zeros, second_pass, loop, sweep.gradients)
+    if loop.guarded and loop.source and loop.source.keyword == "while" and not sweep.probing:
+        b.check(b.not_(ends[0]), ENDLESS)
     return [(loop.args[k + 1], seed(k, i32(-1), whole)) for k in kinds] + totals.paired(ends[len(start) :])
 
 
-def _slopes(sweep: "Sweep", loop: Op, params: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
+def _slopes(sweep: "Sweep", loop: Loop, params: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
     """The derivative of the next value of each wanted reduction with respect to its last."""
     if not wanted:
         return []
@@ -74,7 +74,7 @@ def _slopes(sweep: "Sweep", loop: Op, params: Sequence[Value], wanted: Sequence[
     return [adjoints.get(loop.body.params[k + 1]) or const(loop.results[k].type, 0) for k in wanted]
 
 
-def _first_pass(sweep: "Sweep", loop: Op, wanted: Sequence[int]) -> list[_Later]:
+def _first_pass(sweep: "Sweep", loop: Loop, wanted: Sequence[int]) -> list[_Later]:
     if not wanted:
         return []
     b, inits = sweep.b, sweep.primal.map(loop.args[1:])
@@ -89,35 +89,33 @@ def _first_pass(sweep: "Sweep", loop: Op, wanted: Sequence[int]) -> list[_Later]
 
     empty = [_Later(i32(-1), const(inits[k].type, 1), const(sweep.wide(inits[k].type), 1), i32(0)) for k in wanted]
     start = inits + [value for later in empty for value in later]
-    return grouped(b.loop(sweep.primal[loop.args[0]], start, body, loop.attr, frozenset()))
+    return grouped(b.loop(sweep.primal[loop.args[0]], start, body, loop, frozenset()))
 
 
 def _with(b: Builder, later: _Later, trip: Value, slope: Value) -> _Later:
-    is_regular = b("and", b("ne", slope, 0), recipes.is_finite(b, slope))
-    mantissa, exponent = _normalised(b, "mul", later, slope)
+    is_regular = b.and_(b.ne(slope, 0), recipes.is_finite(b, slope))
+    mantissa, exponent = _normalised(b, Operator.MUL, later, slope)
     return _Later(
-        b("select", is_regular, later.last_break, trip),
-        b("select", is_regular, later.before_break, slope),
-        b("select", is_regular, mantissa, 1),
-        b("select", is_regular, exponent, 0),
+        b.select(is_regular, later.last_break, trip),
+        b.select(is_regular, later.before_break, slope),
+        b.select(is_regular, mantissa, 1),
+        b.select(is_regular, exponent, 0),
     )
 
 
 def _without(b: Builder, later: _Later, trip: Value, slope: Value) -> _Later:
-    counts = b("lt", later.last_break, trip)
-    mantissa, exponent = _normalised(b, "div", later, slope)
+    counts = b.lt(later.last_break, trip)
+    mantissa, exponent = _normalised(b, Operator.DIV, later, slope)
     return later._replace(
-        mantissa=b("select", counts, mantissa, later.mantissa), exponent=b("select", counts, exponent, later.exponent)
+        mantissa=b.select(counts, mantissa, later.mantissa), exponent=b.select(counts, exponent, later.exponent)
     )
 
 
-def _normalised(b: Builder, operation: str, later: _Later, slope: Value) -> tuple[Value, Value]:
+def _normalised(b: Builder, operation: Operator, later: _Later, slope: Value) -> tuple[Value, Value]:
     mantissa, exponent = recipes.frexp(b, b(operation, later.mantissa, b.cast(slope, later.mantissa.type)))
-    return mantissa, b("add", later.exponent, exponent)
+    return mantissa, b.add(later.exponent, exponent)
 
 
 def _times(b: Builder, seed: Value, trip: Value, later: _Later) -> Value:
-    product = recipes.ldexp(b, b("mul", b.cast(seed, later.mantissa.type), later.mantissa), later.exponent)
-    return b(
-        "select", b("le", later.last_break, trip), b.cast(product, seed.type), b("scale", seed, later.before_break)
-    )
+    product = recipes.ldexp(b, b.mul(b.cast(seed, later.mantissa.type), later.mantissa), later.exponent)
+    return b.select(b.le(later.last_break, trip), b.cast(product, seed.type), b.scale(seed, later.before_break))

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import TRUE, Buffer, Const, Fault, Loop, Op, Param, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Const, Param, Space, Value, const, i32
+from ti_adstack.ir.ops import Fault, Loop
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.ad.reverse.totals import Totals
 from ti_adstack.passes.transforms.replay import copy_counting
@@ -35,7 +36,7 @@ def new_capacity() -> Param:
 
 
 class StackedLoop:
-    def __init__(self, sweep: "Sweep", loop: Op) -> None:
+    def __init__(self, sweep: "Sweep", loop: Loop) -> None:
         self.sweep, self.b, self.loop = sweep, sweep.b, loop
         self.stack = sweep.stacks.get(loop)
         self.inits = sweep.primal.map(loop.args[1:])
@@ -52,14 +53,14 @@ class StackedLoop:
             results, self.count = copy_counting(primal, self.loop, trips)
             return results
         # A constant count is its own capacity. Any other was measured, and is not taken on trust.
-        is_fixed = isinstance(self.loop.args[0], Const) and not self.loop.attr.guarded
-        allowed = trips if is_fixed else b("min", trips, self.stack.capacity)
+        is_fixed = isinstance(self.loop.args[0], Const) and not self.loop.guarded
+        allowed = trips if is_fixed else b.min(trips, self.stack.capacity)
         self.buffers = self._new_buffers()
         results, self.count = copy_counting(
             primal, self.loop, allowed, lambda t, state: self._push(self.buffers, t, state)
         )
-        stopped = b("not", results[0]) if self.loop.attr.guarded else b("le", trips, 0)
-        b.check(b("or", b("le", trips, self.count), stopped), _OUTGROWN)
+        stopped = b.not_(results[0]) if self.loop.guarded else b.le(trips, 0)
+        b.check(b.or_(b.le(trips, self.count), stopped), _OUTGROWN)
         return results
 
     def backward(self, seeds: Sequence[Value | None]) -> list[tuple[Value, Value | None]]:
@@ -75,7 +76,7 @@ class StackedLoop:
         def trip(step: Value, *carried: Value) -> list[Value]:
             seeds = dict(zip(self.active, carried, strict=False))
             state = self._pop(buffers, step) if buffers else self.inits
-            params = [self.b("add", step, start), *self._running(state)]
+            params = [self.b.add(step, start), *self._running(state)]
             adjoints = self.sweep.region(self.loop.body, params, [seeds.get(k) for k in range(len(state))])
             earlier = [adjoints.get(self.loop.body.params[k + 1]) or const(seed.type, 0) for k, seed in seeds.items()]
             return earlier + self.totals.plus(carried[len(seeds) :], adjoints)
@@ -90,16 +91,16 @@ class StackedLoop:
 
         def save(block: Value, *state: Value) -> list[Value]:
             self._push(buffers, block, state)
-            first = b("add", start, b("mul", block, size))
+            first = b.add(start, b.mul(block, size))
             if level == 1:
                 return self._advance(first, state)
-            trips = b("select", b("lt", b("add", block, 1), blocks), size, 0)
-            return self._loop(trips, state, lambda step, *inner: self._advance(b("add", step, first), inner))
+            trips = b.select(b.lt(b.add(block, 1), blocks), size, 0)
+            return self._loop(trips, state, lambda step, *inner: self._advance(b.add(step, first), inner))
 
         def restore(block: Value, *carried: Value) -> list[Value]:
-            done = b("mul", block, size)
-            trips = b("min", size, b("sub", count, done))
-            return self._blocks(level - 1, b("add", start, done), trips, self._pop(buffers, block), carried)
+            done = b.mul(block, size)
+            trips = b.min(size, b.sub(count, done))
+            return self._blocks(level - 1, b.add(start, done), trips, self._pop(buffers, block), carried)
 
         self._loop(blocks, state, save)
         return (
@@ -112,28 +113,28 @@ class StackedLoop:
 
     def _clamped_count(self, stack: Stack) -> Value:
         b = self.b
-        fits = b("le", recipes.ceil_div(b, self.count, self._block_size(stack.levels)), stack.capacity)
+        fits = b.le(recipes.ceil_div(b, self.count, self._block_size(stack.levels)), stack.capacity)
         b.check(fits, _OUTGROWN)
-        return b("select", fits, self.count, 0)
+        return b.select(fits, self.count, 0)
 
     def _advance(self, trip: Value, state: Sequence[Value]) -> list[Value]:
         return self.sweep.primal.inline(self.loop.body, [trip, *self._running(state)])
 
     def _running(self, state: Sequence[Value]) -> Sequence[Value]:
-        return [TRUE, *state[1:]] if self.loop.attr.guarded else state
+        return [TRUE, *state[1:]] if self.loop.guarded else state
 
     def _loop(
         self, trips: Value, inits: Sequence[Value], body: Callable[..., list[Value]], reverse: bool = False
     ) -> list[Value]:
         self.b.where = self.loop.where
-        return self.b.loop(trips, inits, body, Loop(self.loop.attr.source, reverse=reverse), self.sweep.gradients)
+        return self.b.loop(trips, inits, body, Loop(self.loop.source, reverse=reverse), self.sweep.gradients)
 
     def _new_buffers(self) -> list[Buffer]:
         """One for every carried value. Those that are never read go with the dead code."""
         assert self.stack
         shape = (self.stack.capacity,)
         return [
-            Buffer(f"{p.name or 'local'}.stack", p.type, shape, "stack", handle=self.loop)
+            Buffer(f"{p.name or 'local'}.stack", p.type, shape, Space.STACK, handle=self.loop)
             for p in self.loop.body.params[1:]
         ]
 

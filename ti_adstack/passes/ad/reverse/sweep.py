@@ -8,7 +8,8 @@ parallel i: A        ->   parallel i: replay A, sweep A
 from collections.abc import Mapping, Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Fault, Op, Program, Region, Value, const, free_values
+from ti_adstack.ir.nodes import Op, Program, Region, Value, const, free_values
+from ti_adstack.ir.ops import Custom, Fault, If, KnownRule, Loop, Parallel
 from ti_adstack.ir.types import F64, Type
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.ad.plan import LoopPlan
@@ -59,7 +60,7 @@ class Sweep:
         primal.bind(region.params, params)
         for op in region.ops:
             self.b.where = op.where
-            if op in self.plans and self.plans[op].reductions is None:
+            if isinstance(op, Loop) and op in self.plans and self.plans[op].reductions is None:
                 loops[op] = StackedLoop(self, op)
                 primal.bind(op.results, loops[op].forward())
             else:
@@ -81,26 +82,26 @@ class Sweep:
     def add(self, adjoints: Adjoints, value: Value, term: Value | None) -> None:
         if term and value in self.activity.values and term is not const(term.type, 0):
             term = self.b.cast(term, value.type)
-            adjoints[value] = self.b("add", adjoints[value], term) if value in adjoints else term
+            adjoints[value] = self.b.add(adjoints[value], term) if value in adjoints else term
             if self.check_finite and not self.probing:
                 self.b.check(recipes.is_finite(self.b, adjoints[value]), _NOT_FINITE)
 
     def operation(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value | None]]:
-        match op.kind:
-            case "loop":
+        match op:
+            case Loop():
                 return reductions.backward(self, op, seeds)
-            case "if" | "parallel":
+            case If() | Parallel():
                 return self.nested(op, seeds)
-            case "custom":
+            case Custom():
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
             return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
-        assert op.kind in rules.RULES, f"`{op.kind}` carries a gradient and has no rule"
+        assert op.operator in rules.RULES, f"`{op.name}` carries a gradient and has no rule"
         values = self.primal.map([*op.args, *op.results])
         return [
             (operand, rule(self.b, seeds[0], *values))
             for position, operand in rules.differentiable_operands(op)
-            if operand in self.activity.values and (rule := rules.RULES[op.kind][position])
+            if operand in self.activity.values and (rule := rules.RULES[op.operator][position])
         ]
 
     def nested(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
@@ -110,24 +111,24 @@ class Sweep:
             adjoints = self.region(region, params, seeds)
             return [adjoints.get(value) or const(value.type, 0) for value in free]
 
-        if op.kind == "if":
-            totals = self.b.branch(args[0], lambda: sweep(op.regions[0]), lambda: sweep(op.regions[1]))
+        if isinstance(op, Parallel):
+            totals = self.b.parallel(args, lambda *index: sweep(op.body, *index), op)
         else:
-            totals = self.b.parallel(args, lambda *index: sweep(op.body, *index), op.attr)
+            totals = self.b.branch(args[0], lambda: sweep(op.regions[0]), lambda: sweep(op.regions[1]))
         return list(zip(free, totals, strict=True))
 
-    def custom(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
+    def custom(self, op: Custom, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
         args, count = self.primal.map(op.args), len(op.args) - len(op.results)
         filled = [seed or const(result.type, 0) for seed, result in zip(seeds, op.results, strict=True)]
-        if op.attr == "identity":
+        if op.rule is KnownRule.IDENTITY:
             return [(op.args[0], filled[0])]
         b = self.b
-        if op.regions:
+        if op.rule is None:
             adjoints = self.primal.inline(op.body, args + filled)
         else:
-            adjoints = decompositions.RULES[op.attr](b, args[:count], args[count:], filled)
-        is_unused = b.all([b("eq", seed, 0) for seed in filled])
-        return [(value, b("select", is_unused, 0, adjoint)) for value, adjoint in zip(op.args, adjoints, strict=False)]
+            adjoints = decompositions.RULES[op.rule](b, args[:count], args[count:], filled)
+        is_unused = b.all([b.eq(seed, 0) for seed in filled])
+        return [(value, b.select(is_unused, 0, adjoint)) for value, adjoint in zip(op.args, adjoints, strict=False)]
 
     def free(self, op: Op) -> list[Value]:
         return [value for value in free_values(op) if value in self.activity.values]

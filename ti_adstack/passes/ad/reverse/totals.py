@@ -21,7 +21,7 @@ class Totals:
 
     def plus(self, totals: Sequence[Value], adjoints: Mapping[Value, Value]) -> list[Value]:
         return [
-            self.b("add", total, self.b.cast(adjoints[value], total.type)) if value in adjoints else total
+            self.b.add(total, self.b.cast(adjoints[value], total.type)) if value in adjoints else total
             for value, total in zip(self.free, totals, strict=True)
         ]
 
