@@ -10,7 +10,7 @@ from suite.peers import LABELS
 from suite.problems import TINY
 from suite.tables import by_workload
 
-COLUMNS, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH = 3, 280, 84, 120
+COLUMNS, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH = 3, 310, 84, 120
 MARGIN, HEADING, ROW = 16, 44, 16
 OURS, THEIRS, WRONG = "#0969da", "#8c959f", "#d8dee4"
 
@@ -39,7 +39,7 @@ def chart(document, workloads):
     height = MARGIN + HEADING + -(-len(workloads) // COLUMNS) * panel_height
     machine = document["machine"]
     hardware = "CUDA" if document["arch"] == "cuda" else f"{machine['cpu']}, {machine['cores']} cores"
-    title = "Time for one gradient, in ms (shorter is better)"
+    title = "Median time for one gradient, in ms (shorter is better)"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" height="{height}" '
         'role="img" font-family="Helvetica, Arial, sans-serif" font-size="11" fill="#1f2328">',

@@ -1,6 +1,6 @@
 """The cost of one tiny launch: under a Tape, forward and backward together; and forward outside a Tape.
 
-The peers take turns for several rounds and the best time counts, so that a busy spell does not fall on one alone.
+The peers take turns for several rounds and all their times are pooled, so that a busy spell does not fall on one alone.
 """
 
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 from suite import output
 from suite.isolated import run_isolated
 from suite.language import start, ti
-from suite.measure import relative_error, seconds, verdict
+from suite.measure import median_of, relative_error, seconds, verdict
 
 WIDTH, DECAY = 8, 1 - 2**-12
 REPEATS = 7
@@ -44,12 +44,15 @@ def measure(peer, arch, launches):
     taped()
     yield verdict(relative_error([x.grad.to_numpy()[0]], [np.full(WIDTH, DECAY**launches)]))
     for key, action in (("taped_seconds", taped), ("forward_seconds", forward)):
-        yield {key: min(seconds(action, ti.sync) for _ in range(REPEATS)) / launches}
+        yield {key: [seconds(action, ti.sync) / launches for _ in range(REPEATS)]}
 
 
-def best(rounds):
-    failed = [result for result in rounds if result["status"] != "ok"]
-    return failed[0] if failed else {**rounds[0], **{key: min(result[key] for result in rounds) for key in CASES}}
+def pooled(rounds):
+    merged = next((dict(result) for result in rounds if result["status"] != "ok"), dict(rounds[0]))
+    for key in CASES:
+        merged.pop(key, None)
+        merged.update(median_of(key, [time for result in rounds for time in result.get(key, ())]))
+    return merged
 
 
 def main():
@@ -63,14 +66,14 @@ def main():
     for peer in options.peers * options.rounds:
         case = {"peer": peer, "arch": options.arch, "launches": options.launches}
         rounds[peer].append({**case, **run_isolated("launch_overhead:measure", case, timeout=options.timeout)})
-    results = {peer: best(rounds[peer]) for peer in rounds}
+    results = {peer: pooled(rounds[peer]) for peer in rounds}
 
     stock, ours = results.get("stock", {}), results.get("ti_adstack", {})
     rows = [
         [name, output.cell(stock, key, 1e-6), output.cell(ours, key, 1e-6), output.ratio(ours, stock, key)]
         for key, name in CASES.items()
     ]
-    output.print_table("Microseconds a launch", ["", "stock Taichi", "ti_adstack", "ti_adstack / stock"], rows)
+    output.print_table("Microseconds a launch, median", ["", "stock Taichi", "ti_adstack", "ti_adstack / stock"], rows)
     output.finish(options, list(results.values()), ("peer",))
     return output.exit_status(results.values())
 

@@ -9,7 +9,7 @@ import numpy as np
 from suite import output
 from suite.isolated import BENCHMARKS, run_isolated
 from suite.language import start, ti
-from suite.measure import peak_bytes, relative_error, reset_peak, seconds, verdict
+from suite.measure import median_of, peak_bytes, relative_error, reset_peak, seconds, verdict
 
 LABELS = {"stock": "stock Taichi, time axis", "ti_adstack": "ti_adstack, in place"}
 TOLERANCE = 1e-3  # two f32 trajectories with contact drift apart over a thousand steps
@@ -30,8 +30,7 @@ def measure(peer, arch, cells, particles_per_side, steps, memory_budget, repeats
     peak = peak_bytes()
     yield {"first_seconds": first, "peak_bytes": peak, "idle_bytes": idle, "above_idle_bytes": peak - idle}
     yield {"loss": block.loss[None], "gradient": block.throw.grad.to_numpy().tolist()}
-    if later:
-        yield {"seconds": min(later)}
+    yield median_of("seconds", later)
 
 
 def main():

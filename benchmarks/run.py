@@ -15,10 +15,14 @@ from suite.isolated import run_isolated
 
 def parse_arguments():
     parser = output.argument_parser(__doc__, timeout=300)
-    usual_peers = [peer for peer in peers.LABELS if peer != "deterministic"]
+    usual_peers = ["ti_adstack", "stock", "by_hand", *peers.OPTIONAL]
     parser.add_argument("--workloads", nargs="+", choices=problems.ALL, default=list(problems.ALL))
     parser.add_argument(
-        "--peers", nargs="+", choices=peers.LABELS, default=usual_peers, help="by_hand is the reference and always runs"
+        "--peers",
+        nargs="+",
+        choices=[*usual_peers, "deterministic"],
+        default=usual_peers,
+        help="by_hand is the reference and always runs",
     )
     parser.add_argument("--deterministic", action="store_true", help="add ti_adstack with deterministic=True")
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="0 is the tiny size for checking values")

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
-WORKLOADS = "row_reduce pairwise oscillator composite bias mpm3d ray_march stencil mass_spring"
+WORKLOADS = "row_reduce pairwise oscillator composite bias mpm3d ray_march splatting stencil mass_spring"
 
 
 def run_script(name, *flags):
@@ -32,6 +32,17 @@ def test_hand_written_adjoint_matches_the_oracle_and_ti_adstack(benchmark_result
     results = benchmark_results("run", "--workloads", workload, "--scales", 0, "--repeats", 1, "--peers", "ti_adstack")
     assert [result["peer"] for result in results] == ["by_hand", "ti_adstack"]
     assert all(result["error"] < 1e-4 for result in results)
+
+
+def test_a_whole_step_agrees_with_stock(benchmark_results):
+    stock, ours = benchmark_results("step", "--programs", "springs", "--scale", 0, "--peers", "stock", "ti_adstack")
+    assert ours["error"] < 1e-4
+    assert stock["seconds_runs"] > 1
+
+
+def test_a_forward_kernel_agrees_with_stock(benchmark_results):
+    _, ours = benchmark_results("forward", "--kernels", "histogram", "--scale", 0)
+    assert ours["error"] == 0
 
 
 def test_a_peer_that_is_wrong_or_refuses_is_shown_as_such(benchmark_results, tmp_path):

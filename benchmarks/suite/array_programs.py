@@ -76,6 +76,21 @@ def ray_march(ops, density, colour, *, origin, slope, opaque):
     return [ops.fold(step, (xp.ones(len(origin)), xp.zeros(len(origin))), len(density))[1]]
 
 
+def splatting(ops, centre, conic, opacity, colour, *, size, tile, starts, listed, longest, faint, opaque):
+    xp, (i, j) = ops.xp, np.indices(size)
+    own = i // tile * (size[1] // tile) + j // tile
+
+    def step(state, k):
+        light, seen = state
+        g = listed[xp.minimum(starts[own] + k, len(listed) - 1)]
+        dx, dy, (a, b, c) = i + 0.5 - centre[g, 0], j + 0.5 - centre[g, 1], xp.moveaxis(conic[g], -1, 0)
+        alpha = opacity[g] * xp.exp(-0.5 * (a * dx * dx + c * dy * dy) - b * dx * dy)
+        alpha = xp.where((starts[own] + k < starts[own + 1]) & (alpha >= faint) & (light >= opaque), alpha, 0.0)
+        return light * (1.0 - alpha), seen + (light * alpha)[..., None] * colour[g]
+
+    return [ops.fold(step, (xp.ones(size), xp.zeros((*size, 3))), longest)[1]]
+
+
 def stencil(ops, u, rate):
     centre = u[1:-1, 1:-1]
     return [centre + rate * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * centre)]

@@ -1,4 +1,4 @@
-"""Runs one DiffTaichi program, unchanged and headless, until its second backward pass has ended."""
+"""Runs one DiffTaichi program, unchanged and headless, for a few steps of its training."""
 
 import contextlib
 import functools
@@ -13,8 +13,7 @@ from unittest import mock
 import numpy as np
 
 from suite.language import ti
-
-BACKWARD_PASSES = 2
+from suite.measure import median_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Program:
     parameters: tuple  # the fields that it optimises
     entry: str = "main"
     arguments: tuple = ()
-    backward: str = ""  # its own backward function, if it uses no Tape
+    has_tape: bool = True  # or else functions named forward and backward
 
 
 PROGRAMS = {
@@ -30,7 +29,7 @@ PROGRAMS = {
     "mass_spring": Program(("weights1", "bias1", "weights2", "bias2"), arguments=("2", "train")),
     "billiards": Program(("init_x", "init_v"), entry="optimize"),
     "wave": Program(("initial",)),
-    "diffmpm3d": Program(("weights", "bias"), backward="backward"),
+    "diffmpm3d": Program(("weights", "bias"), has_tape=False),
 }
 
 
@@ -38,39 +37,45 @@ class _Enough(Exception):
     """Leaves the program's optimisation loop."""
 
 
-def measure(name, folder, peer, arch):
-    program, passes = PROGRAMS[name], []
+def measure(name, folder, peer, arch, steps):
+    """A step is all that happens inside one Tape, with the clearing of gradients and the backward pass."""
+    program, times, first = PROGRAMS[name], [], {}
     if peer == "ti_adstack":
         import ti_adstack
 
         ti_adstack.install()
     module = _load(name, Path(folder), arch)
+    began = 0.0
 
-    def timed(backward, *arguments):
+    def begin(action, *arguments):
+        nonlocal began
         ti.sync()
         began = time.perf_counter()
-        result = backward(*arguments)
+        return action(*arguments)
+
+    def end(action, *arguments):
+        result = action(*arguments)
         ti.sync()
-        elapsed = time.perf_counter() - began
-        if passes:
-            passes.append({"later_seconds": elapsed})
-        else:
+        times.append(time.perf_counter() - began)
+        if not first:
             gradients = [getattr(module, field).grad.to_numpy().tolist() for field in program.parameters]
-            passes.append({"first_seconds": elapsed, "loss": module.loss[None], "gradients": gradients})
-        if len(passes) == BACKWARD_PASSES:
+            first.update(first_seconds=times.pop(), loss=module.loss[None], gradients=gradients)
+        if len(times) == steps:
             raise _Enough
         return result
 
-    if program.backward:
-        setattr(module, program.backward, functools.partial(timed, getattr(module, program.backward)))
+    if program.has_tape:
+        enter, leave = ti.ad.Tape.__enter__, ti.ad.Tape.__exit__
+        ti.ad.Tape.__enter__ = lambda tape: begin(enter, tape)
+        ti.ad.Tape.__exit__ = lambda tape, *error: leave(tape, *error) if error[0] else end(leave, tape, *error)
     else:
-        leave = ti.ad.Tape.__exit__
-        ti.ad.Tape.__exit__ = lambda tape, *error: leave(tape, *error) if error[0] else timed(leave, tape, *error)
+        module.forward = functools.partial(begin, module.forward)
+        module.backward = functools.partial(end, module.backward)
     try:
         with contextlib.suppress(_Enough):
             getattr(module, program.entry)()
     finally:
-        yield from passes
+        yield {**first, **median_of("seconds", times)}
 
 
 def _load(name, folder, arch):
@@ -103,9 +108,22 @@ def _fix_first_weights(module):
     module.init = repeatable_init
 
 
+class _Window:
+    """Some programs draw inside their Tape, where a mock that records its calls would take most of the time."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def __call__(self, *_, **__):
+        return self
+
+    def __getattr__(self, _):
+        return self
+
+
 def _go_headless(folder):
     """Windows and plots do nothing. Of OpenCV, only reading and resizing wave's target picture matter."""
-    ti.GUI = mock.MagicMock()
+    ti.GUI = _Window
     for name in ("matplotlib", "matplotlib.pyplot"):
         sys.modules[name] = mock.MagicMock()
     sys.modules["cv2"] = mock.MagicMock(

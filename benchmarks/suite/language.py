@@ -3,12 +3,14 @@
 import importlib
 import os
 
+from suite.peers import OURS
+
 ti = importlib.import_module(os.environ.get("BENCHMARK_LANGUAGE", "taichi"))
 
 
 def start(peer, arch, hook_options=None, **config):
     """Initialises the language for a peer, by default with no disk cache."""
-    if peer in ("ti_adstack", "deterministic"):
+    if peer in OURS:
         import ti_adstack
 
         ti_adstack.install(deterministic=peer == "deterministic", **(hook_options or {}))

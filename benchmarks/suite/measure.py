@@ -3,6 +3,7 @@
 import contextlib
 import math
 import resource
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 TOLERANCE = 1e-4
+_LEAST_REPEATS, _TIME_FOR_REPEATS = 3, 1.5
 _STATUS = Path("/proc/self/status")
 
 
@@ -19,6 +21,23 @@ def seconds(action, sync):
     action()
     sync()
     return time.perf_counter() - start
+
+
+def repeated(action, sync, repeats, prepare=tuple):
+    """The seconds of each of `repeats` runs, or of fewer if they are slow. `prepare` runs untimed before each."""
+    times, deadline = [], time.perf_counter() + _TIME_FOR_REPEATS
+    while len(times) < repeats and (len(times) < _LEAST_REPEATS or time.perf_counter() < deadline):
+        prepare()
+        times.append(seconds(action, sync))
+    return times
+
+
+def median_of(key, times):
+    """A result with the median under `key`, and its spread: half the interquartile range, as a share of the median."""
+    if len(times) < 2:
+        return {key: times[0]} if times else {}
+    low, median, high = statistics.quantiles(times, method="inclusive")
+    return {key: median, f"{key}_spread": (high - low) / 2 / median, f"{key}_runs": len(times)}
 
 
 def peak_bytes():

@@ -6,7 +6,7 @@ import numpy as np
 
 from suite import array_programs
 
-_STEP = 1e-6
+_STEP = 1e-7  # a longer one carries a pixel of `splatting` across its threshold
 _DIRECTIONS = 4
 
 

@@ -4,7 +4,10 @@ import argparse
 import json
 import os
 import platform
+import statistics
 from pathlib import Path
+
+from suite.peers import LABELS, OURS
 
 
 def argument_parser(description, timeout):
@@ -26,13 +29,14 @@ def figure(value):
 
 
 def cell(result, key, unit=1.0):
-    """A measurement in `unit`s, marked if the values were wrong; or why there is none."""
+    """A measurement in `unit`s with its spread, marked if the values were wrong; or why there is none."""
     if key not in result:
         return "-" if result.get("status", "ok") == "ok" else result["status"]
-    return figure(result[key] / unit) + (" (wrong)" if result["status"] == "wrong" else "")
+    spread = f" ±{result[key + '_spread']:.0%}" if key + "_spread" in result else ""
+    return figure(result[key] / unit) + spread + (" (wrong)" if result["status"] == "wrong" else "")
 
 
-def ratio(theirs, ours, key):
+def ratio(theirs, ours, key="seconds"):
     return f"{figure(theirs[key] / ours[key])}x" if key in theirs and key in ours else "-"
 
 
@@ -43,6 +47,37 @@ def print_table(title, header, rows):
     for name, *values in (header, ["-" * width for width in widths], *rows):
         cells = [name.ljust(widths[0]), *map(str.rjust, values, widths[1:])]
         print(f"| {' | '.join(cells)} |")
+
+
+def print_cells(title, grouped, key, unit=1.0):
+    """`grouped` is {row: {peer: result}}."""
+    peers = _peers_in(grouped)
+    rows = [[name, *(cell(row.get(peer, {}), key, unit) for peer in peers)] for name, row in grouped.items()]
+    print_table(title, ["", *map(LABELS.get, peers)], rows)
+
+
+def print_ratios(title, grouped, base, averaged=()):
+    """The other peers' times over that of `base`, and the geometric mean of the rows named in `averaged`."""
+    timed = [peer for peer in _peers_in(grouped) if any("seconds" in row.get(peer, {}) for row in grouped.values())]
+    others = [peer for peer in timed if peer != base]
+    if base not in timed or not others:
+        return
+    rows = [[name, *(ratio(row.get(peer, {}), row.get(base, {})) for peer in others)] for name, row in grouped.items()]
+    if len(averaged) > 1 and grouped.keys() >= set(averaged):
+        label = "geometric mean" + f" of the first {len(averaged)}" * (len(averaged) < len(grouped))
+        rows.append([label, *(_geometric_mean([grouped[name] for name in averaged], peer, base) for peer in others)])
+    print_table(f"{title}, as a multiple of the time of {LABELS[base]}", ["", *map(LABELS.get, others)], rows)
+
+
+def _peers_in(grouped):
+    return [peer for peer in LABELS if any(peer in row for row in grouped.values())]
+
+
+def _geometric_mean(rows, peer, base):
+    try:
+        return f"{figure(statistics.geometric_mean(row[peer]['seconds'] / row[base]['seconds'] for row in rows))}x"
+    except KeyError:  # a mean over fewer rows would not be comparable
+        return "-"
 
 
 def finish(options, results, labels):
@@ -56,7 +91,7 @@ def finish(options, results, labels):
         options.json.write_text(json.dumps(document, indent=1) + "\n")
 
 
-def exit_status(results, must_work=("ti_adstack", "deterministic", "by_hand")):
+def exit_status(results, must_work=(*OURS, "by_hand")):
     """Another peer's failure is a finding. Ours is an error."""
     return int(any(result["peer"] in must_work and result["status"] != "ok" for result in results))
 

@@ -3,11 +3,13 @@
 LABELS = {
     "ti_adstack": "ti_adstack",
     "deterministic": "deterministic",
+    "frozen": "frozen",
     "stock": "stock Taichi",
     "by_hand": "hand-written",
     "quadrants": "Quadrants",
     "jax": "JAX",
 }
+OURS = ("ti_adstack", "deterministic", "frozen")
 OPTIONAL = ("quadrants", "jax")  # named as their packages are; they may live in another environment
 
 

@@ -81,6 +81,28 @@ def ray_march(rng, scale):
     return Problem(inputs, [_seed(rng, len(pixels))], constants, _stack_for(side))
 
 
+def splatting(rng, scale):
+    (count, size), tile = (4096 * scale, (256 * scale, 256)) if scale else (37, (16, 32)), 16
+    centre, spread = _uniform(rng, count, 2) * np.float32(size), _uniform(rng, count, 2, low=2.0, high=6.0)
+    skew = _uniform(rng, count, low=-0.5, high=0.5)
+    conic = np.stack([spread[:, 0] ** -2, skew / spread.prod(axis=1), spread[:, 1] ** -2], axis=1)
+    # A Gaussian's number is its depth. It is listed for the tiles within three deviations.
+    corners = np.stack(np.meshgrid(*(np.arange(0, side, tile) for side in size), indexing="ij"), axis=-1)
+    reach = 3 * spread + tile / 2
+    lists = [np.flatnonzero((abs(centre - (at + tile / 2)) < reach).all(axis=1)) for at in corners.reshape(-1, 2)]
+    constants = {
+        "size": size,
+        "tile": tile,
+        "starts": np.int32(np.cumsum([0, *map(len, lists)])),
+        "listed": np.int32(np.concatenate(lists)),
+        "longest": max(map(len, lists)),
+        "faint": 1 / 255,
+        "opaque": 1e-3,
+    }
+    inputs = [centre, conic, _uniform(rng, count, low=0.2, high=0.9), _uniform(rng, count, 3)]
+    return Problem(inputs, [_seed(rng, *size, 3)], constants, _stack_for(constants["longest"]))
+
+
 def stencil(rng, scale):
     n, m = (1024 * scale, 1024) if scale else (19, 37)
     return Problem([_uniform(rng, n + 2, m + 2), _uniform(rng, n, m, high=0.25)], [_seed(rng, n, m)])
@@ -101,7 +123,18 @@ def mass_spring(rng, scale):
 HEADLINE = ("row_reduce", "pairwise", "oscillator", "composite", "bias")  # what the geometric means cover
 ALL = {
     problem.__name__: problem
-    for problem in (row_reduce, pairwise, oscillator, composite, bias, mpm3d, ray_march, stencil, mass_spring)
+    for problem in (
+        row_reduce,
+        pairwise,
+        oscillator,
+        composite,
+        bias,
+        mpm3d,
+        ray_march,
+        splatting,
+        stencil,
+        mass_spring,
+    )
 }
 
 

@@ -1,19 +1,14 @@
 """Measures one peer on one workload, inside that peer's own process."""
 
 import importlib.util
-import statistics
-import time
 
 import numpy as np
 
 from suite import problems
 from suite.isolated import failure
-from suite.measure import peak_bytes, relative_error, reset_peak, seconds, verdict
+from suite.measure import median_of, peak_bytes, relative_error, repeated, reset_peak, seconds, verdict
 from suite.oracle import oracle_error
 from suite.peers import OPTIONAL
-
-_LEAST_REPEATS = 3
-_TIME_FOR_REPEATS = 3.0
 
 
 def measure(workload, scale, peer, arch, reference, repeats):
@@ -41,12 +36,8 @@ def measure(workload, scale, peer, arch, reference, repeats):
         if scale == problems.TINY:
             yield verdict(oracle_error(workload, problems.make(workload, scale), runner.gradients()))
 
-    times, deadline = [], time.perf_counter() + _TIME_FOR_REPEATS
-    while len(times) < repeats and (len(times) < _LEAST_REPEATS or time.perf_counter() < deadline):
-        runner.seed()
-        times.append(seconds(runner.backward, runner.sync))
-    if times:
-        yield {"seconds": min(times), "median_seconds": statistics.median(times), "repeats": len(times)}
+    if times := repeated(runner.backward, runner.sync, repeats, runner.seed):
+        yield median_of("seconds", times)
         # A repeat that did less than the first pass would look fast.
         if (last := _check(runner, reference)).get("status"):
             yield last
