@@ -55,7 +55,8 @@ def _check_gradients(pool, module, expected, name):
 
     setting, specs = SETTINGS[name], array_specs(module)
     arrays = pool.load(specs, expected.start)
-    ti_adstack.install(**setting.options(expected))
+    # Too little to save each of the 8-byte elements that the launches overwrite.
+    ti_adstack.install(**setting.options(budget=max(512, 5 * expected.elements_written)))
     try:
         with setting.applied(), ti.ad.Tape(arrays["loss"], clear_gradients=False):
             module.program(**arrays)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 from dataclasses import dataclass
 from unittest import mock
 
@@ -17,6 +18,7 @@ class Setting:
     cpu: str = ""
     as_if_large: bool = False  # several workers and private copies, which programs this small would never get
     as_if_gpu: bool = False  # a GPU's schedule, stacks and copies, run on the CPU
+    any_lanes: bool = False  # each program gets a random loop across its lanes, whatever that costs
 
     @property
     def may_refuse(self):
@@ -24,22 +26,24 @@ class Setting:
 
     @contextlib.contextmanager
     def applied(self):
+        from ti_adstack.backends.llvm.lanes import LaneChooser
         from ti_adstack.host import state
         from ti_adstack.passes.transforms import schedule
 
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
                 patches.enter_context(mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _MANY_TERMS=4))
+            if self.any_lanes:
+                costs = random.Random(0)
+                patches.enter_context(mock.patch.object(LaneChooser, "_cost", lambda *_: costs.random()))
             if self.as_if_gpu:
                 patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("gpu", False, True, 96)))
             yield
 
-    def options(self, expected):
+    def options(self, budget):
+        """`budget` is a tight one for the program."""
         options = {"strategy": self.strategy, "backend": self.backend, "deterministic": self.deterministic}
-        if self.tight_budget:
-            # Too little to save each of the 8-byte elements that the launches overwrite.
-            options["memory_budget"] = max(512, 5 * expected.elements_written)
-        return options
+        return {**options, "memory_budget": budget} if self.tight_budget else options
 
 
 SETTINGS = {
@@ -52,8 +56,11 @@ SETTINGS = {
     "workers-taichi": Setting(backend="taichi", as_if_large=True),
     "gpu-schedule": Setting(as_if_large=True, as_if_gpu=True),
     "sse2": Setting(backend="llvm", cpu="sse2", as_if_large=True),
+    "any-lanes": Setting(backend="llvm", any_lanes=True),
+    "any-lanes-avx2": Setting(backend="llvm", cpu="avx2", any_lanes=True, as_if_large=True),
     "deterministic": Setting(deterministic=True, as_if_large=True),
     "budget": Setting(tight_budget=True),
+    "budget-workers": Setting(tight_budget=True, as_if_large=True),
 }
 if ARCH != "cpu":
     SETTINGS = {name: s for name, s in SETTINGS.items() if s.backend != "llvm" and not s.as_if_gpu}

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Processor:
     cpu: str
     features: str
     vector_bits: int
+    has_fma: bool
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Compiled:
     _library: llvm.ResourceTracker = field(repr=False)
 
 
-_NAMED_TARGETS = {"sse2": Processor("x86-64", "", 128), "avx2": Processor("x86-64-v3", "", 256)}
+_NAMED_TARGETS = {"sse2": Processor("x86-64", "", 128, False), "avx2": Processor("x86-64-v3", "", 256, True)}
 
 
 def target() -> Processor:
@@ -72,7 +74,8 @@ def _target(name: str) -> Processor:
     features = llvm.get_host_cpu_features()
     if not name:
         vector_bits = 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
-        return Processor(llvm.get_host_cpu_name(), features.flatten(), vector_bits)
+        has_fma = features.get("fma", "x86" not in llvm.get_process_triple())
+        return Processor(llvm.get_host_cpu_name(), features.flatten(), vector_bits, has_fma)
     if name not in _NAMED_TARGETS:
         raise OptionError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
     if not features.get(name):
@@ -118,7 +121,7 @@ def _object_code(
         with _retarget(llvm.parse_assembly(text, context), machine) as module:
             module.verify()
             for name in helpers:
-                module.link_in(_retarget(llvm.parse_bitcode(_bitcode(name), context), machine))
+                module.link_in(_helper(name, cpu, machine, context))
             if exports is not None:
                 _internalise(module, exports, inline_helpers)
             _optimise(module, machine)
@@ -126,6 +129,22 @@ def _object_code(
 
     options = repr((exports, cpu, inline_helpers, quick)).encode()
     return cache.get_or_build([_toolchain(), options, text.encode(), *map(_bitcode, helpers)], build)
+
+
+def _helper(name: str, cpu: Processor, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    """Its multiply-adds are fused always or never. LLVM would decide for each, by which operands are constants."""
+    module, text = _retarget(llvm.parse_bitcode(_bitcode(name), context), machine), ""
+    for function in list(module.functions):
+        if match := re.fullmatch(r"llvm\.fmuladd\.((?:v(\d+))?f(\d+))", function.name):
+            tag, lanes, element = match[1], match[2], "float" if match[3] == "32" else "double"
+            type, function.name = f"<{lanes} x {element}>" if lanes else element, f"muladd.{name}.{tag}"
+            operands = f"{type} %a, {type} %b, {type} %c"
+            fused = f"%sum = call {type} @llvm.fma.{tag}({operands})"
+            body = fused if cpu.has_fma else f"%product = fmul {type} %a, %b\n%sum = fadd {type} %product, %c"
+            text += f"declare {type} @llvm.fma.{tag}({operands})\n"
+            text += f"define {type} @{function.name}({operands}) alwaysinline {{\n{body}\nret {type} %sum\n}}\n"
+    module.link_in(_retarget(llvm.parse_assembly(text, context), machine))
+    return module
 
 
 def _retarget(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:

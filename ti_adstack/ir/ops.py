@@ -116,6 +116,7 @@ class Loop(Op):
     source: LoopSource | None = None
     guarded: bool = False  # the first carried value is a flag; the loop ends as soon as it is false
     reverse: bool = False  # trips run from last to first
+    interleaved: bool = False  # its plain sums may be added in parts, if every copy does; see transforms/sums.py
 
 
 @dataclass(eq=False)
@@ -126,6 +127,7 @@ class Parallel(Op):
     cells: Container | None = None  # only its active cells are iterations; the buffer is then its structure
     workers: Param | None = None  # how many share out the iterations
     reach: int | None = None  # iterations this close on the first axis must not run at once on different workers
+    exact: bool = False  # its sums must not depend on the order of the terms
 
     def __post_init__(self) -> None:
         self.buffer = self.cells.structure if self.cells else None

@@ -11,6 +11,7 @@ from ti_adstack.passes.transforms.inductions import close_inductions
 from ti_adstack.passes.transforms.invariants import hoist_loads
 from ti_adstack.passes.transforms.promotion import promote_elements
 from ti_adstack.passes.transforms.randomness import seed_draws
+from ti_adstack.passes.transforms.sums import order_sums
 
 
 def prepare(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
@@ -23,4 +24,5 @@ def prepare(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Pro
     program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
     resolved, fixes_order = resolve_atomics(program, repeatable)
     program = resolved if resolved is program else simplify(resolved)
-    return verify(seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))), fixes_order
+    program = seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))
+    return verify(order_sums(program)), fixes_order

@@ -48,7 +48,7 @@ class Runnable:
         machine = Machine(
             device.threads, device.is_cpu, device.has_f64, device.name == "cuda", is_llvm, context.options.deterministic
         )
-        self.scheduler = Scheduler(sums_to_memory(program), machine)
+        self.scheduler = Scheduler(sums_to_memory(program, device.has_f64), machine)
         self._variants: dict[tuple, Variant] = {}
 
     def at(self, numbers: Mapping[Param, int]) -> "Run":

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from ti_adstack.backends.llvm.emitter import Emitter
 from ti_adstack.backends.llvm.frame import Frame
 from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
+from ti_adstack.backends.llvm.sums import Parts, by_halves, empty_part
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir.nodes import Op, Region, Value
 from ti_adstack.ir.ops import If, Loop
+from ti_adstack.passes.transforms.sums import plain_sums
 
 _MOST_TILES = 12  # more would not stay in the first-level cache
 
@@ -63,6 +65,9 @@ class ControlEmitter(Emitter):
             trips = f.reduce("smax", f.select(outer, lane_trips, constant("i32", 0, outer.lanes)))
         tiles = self._open_tiles(op)
         live: Operand | None = outer
+        inits = [self.like(init, param) for init, param in zip(op.args[1:], params, strict=True)]
+        sums = {p.index - 1: inits[p.index - 1] for p in (plain_sums(op) if op.interleaved else ()) if p.type.is_float}
+        parts = {k: Parts(f, init.element, init.lanes) for k, init in sums.items()}
 
         def test(step: Operand, _: Operand, *carried: Operand) -> Operand:
             nonlocal live
@@ -76,19 +81,22 @@ class ControlEmitter(Emitter):
                 goes_on = f.binary("and", goes_on, carried[0])
             return f.binary("and", goes_on, f.any(live)) if live and lane_flags else goes_on
 
-        def body(step: Operand, tile_start: Operand, *carried: Operand) -> list[Operand]:
+        def body(step: Operand, tile_start: Operand, *state: Operand) -> list[Operand]:
+            carried = [parts[k].load(self[counter]) if k in parts else value for k, value in enumerate(state)]
             self.values.update(zip(params, carried, strict=True))
             tile_start = self._turn_tiles(tiles, self[counter], tile_start)
             with self.masked(live):
                 nexts = self.run(op.body, params)
             if live and live is not outer:
                 nexts = [f.select(live, new, old) for new, old in zip(nexts, carried, strict=True)]
+            for k, memory in parts.items():
+                memory.store(self[counter], nexts[k])
+                nexts[k] = state[k]
             return [f.binary("add", step, 1), tile_start, *nexts]
 
-        inits = [self.like(init, param) for init, param in zip(op.args[1:], params, strict=True)]
         _, tile_start, *results = f.loop([constant("i32", 0), constant("i32", -1), *inits], test, body)
         self._drain(tiles, tile_start)
-        return results
+        return [f.add(result, parts[k].total()) if k in parts else result for k, result in enumerate(results)]
 
     def _loop_across_lanes(self, op: Op, lanes: Lanes) -> Sequence[Operand]:
         """Every carried value is a sum, so each lane keeps a part of it."""
@@ -103,10 +111,10 @@ class ControlEmitter(Emitter):
             sums = self.across_lanes(op, lanes, f.binary("sub", trips, remaining), remaining, lambda: add_terms(parts))
             return [f.binary("sub", remaining, lanes.width), *sums]
 
-        zeros = [constant(element_of(param.type), 0, lanes.width) for param in params]
+        zeros = [empty_part(element_of(param.type), lanes.width) for param in params]
         _, *parts = f.loop([trips, *zeros], lambda remaining, *_: f.binary("icmp sgt", remaining, 0), body)
         pairs = zip(op.args[1:], parts, strict=True)
-        return [f.binary("fadd" if part.is_float else "add", self[init], f.reduce("add", part)) for init, part in pairs]
+        return [f.add(self[init], by_halves(f, part)) for init, part in pairs]
 
     # Tiles
 

@@ -5,12 +5,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Const, Op, Space, Value, free_values
-from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Store, Svd, defined_by
+from ti_adstack.ir.nodes import Const, Op, Space, Value
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Store, Svd
 from ti_adstack.ir.types import F64
 from ti_adstack.passes.analysis import accesses, dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.transforms.sums import PARTS, plain_sums
 
 WIDEST_STRIDE = 4  # that is loaded as one wide vector and shuffled
 _MOST_LANES = 64
@@ -80,6 +80,7 @@ class LaneChooser:
             width = min(width, native)
         while width > 1 and (width >= 2 * most or (width > native and most % width and most < 2 * width)):
             width //= 2
+        width = PARTS if _sums_floats(op) else width
         is_flat = not any(isinstance(inner, Loop) for inner in ops)
         return Lanes(counter, width, size < (_MEDIUM_BODY if is_flat else _SMALL_BODY))
 
@@ -120,11 +121,7 @@ class LaneChooser:
             isinstance(op, (Loop, Atomic)) or (op.buffer and op.buffer.space is Space.STACK) for op in ops
         ):
             return False
-        uses = Counter(value for op in loop.body.ops for value in (*op.args, *free_values(op)))
-        uses.update(loop.body.yields)
-        if not all(
-            _only_adds(param, last, uses) for param, last in zip(loop.body.params[1:], loop.body.yields, strict=True)
-        ):
+        if len(plain_sums(loop)) < len(loop.results) or (_sums_floats(loop) and not loop.interleaved):
             return False
         written = [op for op in ops if op.buffer in self.affine.written[loop]]
         ordered = {op.buffer for op in written if not isinstance(op, Accumulate)}
@@ -140,14 +137,5 @@ def _is_plain(op: Op) -> bool:
     return isinstance(op, (Load, Store)) or (isinstance(op, Accumulate) and op.exclusive)
 
 
-def _only_adds(param: Value, last: Value, uses: Counter[Value]) -> bool:
-    """Whether `last` is `param` plus terms, with no partial sum read by anything else."""
-    pending = [last]
-    while pending:
-        value = pending.pop()
-        if uses[value] == 1:
-            if value is param:
-                return True
-            if op := defined_by(value, Operator.ADD) or defined_by(value, Operator.SUB):
-                pending += op.args if op.operator is Operator.ADD else op.args[:1]
-    return False
+def _sums_floats(op: Op) -> bool:
+    return any(result.type.is_float for result in op.results)

@@ -105,6 +105,9 @@ class Function:
         b = b if isinstance(b, Operand) else constant(a.element, b, a.lanes)
         return self.value("i1" if "cmp " in instruction else a.element, a.lanes, f"{instruction} {a}, {b.name}")
 
+    def add(self, a: Operand, b: Operand) -> Operand:
+        return self.binary("fadd" if a.is_float else "add", a, b)
+
     def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
         return self.value(a.element, a.lanes, f"select {condition}, {a}, {b}")
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ti_adstack.backends.taichi.tasks import needs_worker
-from ti_adstack.ir.nodes import Program
+from ti_adstack.ir.nodes import Const, Program
+from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Cell, Parallel, Svd
 
 _LARGE_PROGRAM = 600  # operations
@@ -15,12 +16,14 @@ def settings_for(program: Program) -> dict[str, Any]:
     is_large = len(ops) > _LARGE_PROGRAM or any(isinstance(op, Svd) for op in ops)
     # Taichi would reuse the look-up of a cell from before it was activated.
     changes_cells = any(op.writes and (op.buffer.container or isinstance(op, Cell)) for op in ops)
+    # Its optimiser changes no other float without fast_math, but would turn this into products in one pass only.
+    has_powers = any(op.operator is Operator.POW and isinstance(op.args[1], Const) for op in ops)
     settings = {
         "fast_math": False,  # `scale` and the tests for NaN need IEEE arithmetic
         "debug": False,  # the program has its own checks, and its integers wrap on purpose
         "check_out_of_bound": False,
         "make_cpu_multithreading_loop": False,  # which would give 512 workers to each thread
-        "advanced_optimization": not is_large and not changes_cells,  # takes quadratic time
+        "advanced_optimization": not (is_large or changes_cells or has_powers),  # takes quadratic time
         # The passes have done these already, knowing which accesses can meet.
         "cfg_optimization": False,
         "cache_loop_invariant_global_vars": False,

@@ -10,30 +10,36 @@ from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, WarpSum,
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL, F32, F64, I32
 from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler
+from ti_adstack.passes.transforms.sums import ExactSum, Sum
 
 _MOST_WARP_SUMS = 32  # in one loop, since each is dozens of statements for Taichi to compile
 
 
-def sums_to_memory(program: Program) -> Program:
-    """What parallel iterations add to a local, they add to a scratch element, which is scheduled like any other."""
+def sums_to_memory(program: Program, has_f64: bool = True) -> Program:
+    """What parallel iterations add to a local, they add to scratch memory, which is scheduled like any other.
+
+    Exact sums take 64-bit arithmetic. On a device without it they are ordinary ones.
+    """
     has_sums = any(isinstance(op, Parallel) and op.results for op in program.body.ops)
-    return _SumsToMemory().run(program) if has_sums else program
+    return _SumsToMemory(has_f64).run(program) if has_sums else program
 
 
 class _SumsToMemory(Rewriter):
+    def __init__(self, has_f64: bool) -> None:
+        super().__init__()
+        self.has_f64 = has_f64
+
     def visit_parallel(self, op: Parallel) -> Sequence[Value]:
-        b = self.b
-        totals = [Buffer(f"{result.name or 'local'}.sum", result.type, (), Space.SCRATCH) for result in op.results]
-        for total in totals:
-            b.store(total, (), const(total.type, 0))
+        float_sum = ExactSum if op.exact and self.has_f64 else Sum
+        sums = [(float_sum if r.type.is_float else Sum)(self.b, r.name or "local", r.type) for r in op.results]
 
         def body(*index: Value) -> Sequence[Value]:
-            for total, term in zip(totals, self.inline(op.body, index), strict=True):
-                b.accumulate(total, (), term)
+            for memory, term in zip(sums, self.inline(op.body, index), strict=True):
+                memory.add(term)
             return ()
 
-        b.parallel(self.map(op.args), body, op)
-        return [b.load(total, ()) for total in totals]
+        self.b.parallel(self.map(op.args), body, op)
+        return [memory.total() for memory in sums]
 
 
 def apply_schedule(scheduler: Scheduler, choices: Sequence[Choice], alone: frozenset[Op]) -> Program:

@@ -128,7 +128,7 @@ class _Model(Rewriter):
     def recorded(self, op: Op) -> Value:
         return self.b.load(self.records.buffers[op], self.map(self.records.counters[op]))
 
-    def visited_cells(self, op: Op) -> Sequence[Value]:
+    def visited_cells(self, op: Parallel) -> Sequence[Value]:
         b = self.b
 
         def body(*index: Value) -> list[Value]:
@@ -136,7 +136,7 @@ class _Model(Rewriter):
             zeros = [const(result.type, 0) for result in op.results]
             return b.branch(b.ne(self.recorded(op), 0), lambda: self.inline(op.body, index), lambda: zeros)
 
-        return b.parallel(self.map(op.args), body, Parallel())
+        return b.parallel(self.map(op.args), body, Parallel(exact=op.exact))
 
     def visit_keep(self, op: Keep) -> Sequence[Value]:
         return self.map(op.args)

@@ -30,6 +30,6 @@ def copy_counting(
             before_trip(trip, carried[:-1])
         return [*rewriter.inline(loop.body, [trip, *carried[:-1]]), b.add(trip, 1)]
 
-    like = Loop(loop.source, loop.guarded)
+    like = Loop(loop.source, loop.guarded, interleaved=loop.interleaved)
     *results, count = b.loop(trips, [*rewriter.map(loop.args[1:]), i32(0)], body, like, rewriter.written_in(loop))
     return results, count if loop.guarded else b.max(trips, 0)

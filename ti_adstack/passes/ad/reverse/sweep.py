@@ -112,7 +112,7 @@ class Sweep:
             return [adjoints.get(value) or const(value.type, 0) for value in free]
 
         if isinstance(op, Parallel):
-            totals = self.b.parallel(args, lambda *index: sweep(op.body, *index), op)
+            totals = self.b.parallel(args, lambda *index: sweep(op.body, *index), Parallel(op.cells))
         else:
             totals = self.b.branch(args[0], lambda: sweep(op.regions[0]), lambda: sweep(op.regions[1]))
         return list(zip(free, totals, strict=True))
