@@ -1,11 +1,15 @@
-"""Switching ti_adstack on and off."""
+"""Switching ti_adstack on and off, and the decorators for kernels and functions."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from ti_adstack import options as known_options
+from ti_adstack.errors import AdstackError
 from ti_adstack.host import derivatives, hooks, kernels
 from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.tools.bridged_kernel import BridgedKernel
 
 
 def install(**options: Any) -> None:
@@ -51,3 +55,24 @@ def custom_derivative(function: Any) -> Callable[[Any], Any]:
         return derivative
 
     return decorate
+
+
+def torch_function(kernel: Any) -> Callable[..., Any]:
+    """Make a differentiable torch function of a kernel over ndarrays.
+
+    The function takes the kernel's arguments, with a tensor for each array, or a shape for an array of zeros. It
+    changes none of them. It returns the arrays that the kernel writes, in the order of the parameters.
+    """
+    bridged = BridgedKernel(kernel)
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        fix = "Run `pip install torch`, or install ti_adstack with its extra `torch`."
+        raise AdstackError("torch_function needs PyTorch, which is missing.", kernels.calling_line(), fix) from error
+    from ti_adstack.tools import torch_bridge
+
+    @functools.wraps(bridged.kernel.func, updated=())
+    def function(*args: Any, **keywords: Any) -> Any:
+        return torch_bridge.call(bridged, kernels.bind_arguments(bridged.kernel, (*bridged.bound, *args), keywords))
+
+    return function

@@ -88,7 +88,7 @@ CONVENTIONS = {
 
 
 def test_every_rule_has_a_case():
-    assert {*RULES, "rem"} == rules.RULES.keys()
+    assert {*RULES, "rem", "scale"} == rules.RULES.keys()
 
 
 @pytest.mark.parametrize("name", [*RULES, *COMPOSITES])

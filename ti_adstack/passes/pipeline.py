@@ -1,4 +1,20 @@
-"""The passes that every kernel goes through, in order."""
+"""The passes that every kernel goes through, in order.
+
+`prepare` takes a program straight from capture, and gives the one that both the forward and the backward pass are made
+from. The later stages need a launch's arguments, so the runtime calls them:
+
+    1. records           `transforms/records.py` splits the program into the forward pass, which records what cannot be
+                         recomputed, and the program to differentiate, which reads it back.
+    2. differentiation   `ad/plan.py` chooses a strategy for each loop, and `ad/reverse/` writes the adjoint.
+    3. checks            `transforms/faults.py` turns the checks of each of those programs into a status word.
+    4. schedule          `transforms/schedule.py` and `accumulation.py` share out the loops and combine the additions.
+
+A back end then compiles each scheduled program.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ti_adstack import limits
 from ti_adstack.errors import LimitError
@@ -14,15 +30,60 @@ from ti_adstack.passes.transforms.randomness import seed_draws
 from ti_adstack.passes.transforms.sums import order_sums
 
 
-def prepare(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
+@dataclasses.dataclass
+class Job:
+    """What the passes are told about one kernel, and what they find out."""
+
+    repeatable: bool  # running the forward pass again on the same data must give the same result
+    check_bounds: bool
+    fixes_order: bool = False  # a parallel loop was made serial
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Program, Job], Program]
+    is_wanted: Callable[[Job], bool] = lambda job: True
+
+
+def _limit_size(program: Program) -> Program:
     size = sum(1 for _ in program.body.walk())
     if size > limits.MAX_OPERATIONS:
         reason = f"this kernel has {size:,} operations, and the limit is {limits.MAX_OPERATIONS:,}."
-        raise LimitError(
-            reason, program.where, "Turn its ti.static loops into ordinary ones, which need no tuning now."
-        )
-    program = close_inductions(simplify(Rewriter().run(verify(program))))  # a copy: the report shows dead loops too
-    resolved, fixes_order = resolve_atomics(program, repeatable)
-    program = resolved if resolved is program else simplify(resolved)
-    program = seed_draws(program if check_bounds else promote_elements(hoist_loads(program)))
-    return verify(order_sums(program)), fixes_order
+        fix = "Turn its ti.static loops into ordinary ones, which need no tuning now."
+        raise LimitError(reason, program.where, fix)
+    return program
+
+
+def _resolve_atomics(program: Program, job: Job) -> Program:
+    resolved, job.fixes_order = resolve_atomics(program, job.repeatable)
+    return program if resolved is program else simplify(resolved)
+
+
+def _plain(name: str, run: Callable[[Program], Program], is_wanted: Callable[[Job], bool] = lambda job: True) -> Pass:
+    return Pass(name, lambda program, job: run(program), is_wanted)
+
+
+PIPELINE = [
+    _plain("limit the size", _limit_size),
+    _plain("verify the capture", verify),
+    # Dead code is removed in place, and the report shows the captured program with its dead loops.
+    _plain("copy", lambda program: Rewriter().run(program)),
+    _plain("simplify", simplify),
+    _plain("close inductions", close_inductions),
+    Pass("resolve atomics", _resolve_atomics),
+    # These two would hide an access that is out of bounds.
+    _plain("hoist loads", hoist_loads, lambda job: not job.check_bounds),
+    _plain("promote elements", promote_elements, lambda job: not job.check_bounds),
+    _plain("seed random draws", seed_draws),
+    _plain("order sums", order_sums),
+    _plain("verify", verify),
+]
+
+
+def prepare(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
+    """The new program, and whether it fixes an order that Taichi's own forward pass would not keep."""
+    job = Job(repeatable, check_bounds)
+    for step in PIPELINE:
+        if step.is_wanted(job):
+            program = step.run(program, job)
+    return program, job.fixes_order

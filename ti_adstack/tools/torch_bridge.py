@@ -18,7 +18,7 @@ from ti_adstack.host import arrays, kernels, state
 from ti_adstack.runtime.backward import Backward
 from ti_adstack.runtime.dispatch import dispatcher
 from ti_adstack.runtime.launch import Launch
-from ti_adstack.tools.torch_function import BridgedKernel
+from ti_adstack.tools.bridged_kernel import BridgedKernel
 
 
 @dataclasses.dataclass(frozen=True)

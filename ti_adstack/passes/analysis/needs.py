@@ -47,6 +47,7 @@ def _demands(ops: Iterable[Op], activity: Activity) -> Iterable[Value]:
             yield from flow.controls(op)
         elif op.buffer:
             yield from op.args if isinstance(op, Cell) else op.indices
-        for position, operand in rules.differentiable_operands(op):
-            if operand in activity.values:
-                yield from rules.values_read(op, position)
+        else:
+            for position, operand in rules.differentiable_operands(op):
+                if operand in activity.values:
+                    yield from rules.values_read(op, position)

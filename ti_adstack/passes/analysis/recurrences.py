@@ -94,6 +94,8 @@ def _least_slope(op: Op, positions: list[int]) -> Slope:
             return Slope.SUM
         case Operator.MIN | Operator.MAX, _:
             return Slope.SELECTION
-        case (Operator.ADD | Operator.SUB | Operator.NEG, _) | (Operator.MUL, [_]) | (Operator.DIV, [0]):
+        case (
+            (Operator.ADD | Operator.SUB | Operator.NEG, _) | (Operator.MUL | Operator.SCALE, [_]) | (Operator.DIV, [0])
+        ):
             return Slope.PRODUCT
     return Slope.NONLINEAR

@@ -7,19 +7,17 @@ and the product is a mantissa with an exponent of its own, so it cannot underflo
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Value, const, i32
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Loop
+from ti_adstack.passes.ad.reverse.state import Sweep
 from ti_adstack.passes.ad.reverse.totals import Totals
 from ti_adstack.passes.analysis.recurrences import Slope
 from ti_adstack.passes.transforms.faults import ENDLESS
-
-if TYPE_CHECKING:
-    from ti_adstack.passes.ad.reverse.sweep import Sweep
 
 
 class _Later(NamedTuple):
@@ -31,7 +29,7 @@ class _Later(NamedTuple):
     exponent: Value
 
 
-def backward(sweep: "Sweep", loop: Loop, seeds: Sequence[Value | None]) -> list[tuple[Value, Value | None]]:
+def backward(sweep: Sweep, loop: Loop, seeds: Sequence[Value | None]) -> list[tuple[Value, Value | None]]:
     b, totals, inits = sweep.b, Totals(sweep, loop), sweep.primal.map(loop.args[1:])
     kinds = {param.index - 1: kind for param, kind in (sweep.plans[loop].reductions or {}).items()}
     probed = [k for k, kind in kinds.items() if kind > Slope.SUM and seeds[k]]
@@ -63,7 +61,7 @@ def backward(sweep: "Sweep", loop: Loop, seeds: Sequence[Value | None]) -> list[
     return [(loop.args[k + 1], seed(k, i32(-1), whole)) for k in kinds] + totals.paired(ends[len(start) :])
 
 
-def _slopes(sweep: "Sweep", loop: Loop, params: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
+def _slopes(sweep: Sweep, loop: Loop, params: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
     """The derivative of the next value of each wanted reduction with respect to its last."""
     if not wanted:
         return []
@@ -74,7 +72,7 @@ def _slopes(sweep: "Sweep", loop: Loop, params: Sequence[Value], wanted: Sequenc
     return [adjoints.get(loop.body.params[k + 1]) or const(loop.results[k].type, 0) for k in wanted]
 
 
-def _first_pass(sweep: "Sweep", loop: Loop, wanted: Sequence[int]) -> list[_Later]:
+def _first_pass(sweep: Sweep, loop: Loop, wanted: Sequence[int]) -> list[_Later]:
     if not wanted:
         return []
     b, inits = sweep.b, sweep.primal.map(loop.args[1:])

@@ -8,17 +8,14 @@ With checkpoints, the stack holds the state at the start of each block of trips,
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Buffer, Const, Param, Space, Value, const, i32
 from ti_adstack.ir.ops import Fault, Loop
 from ti_adstack.ir.types import I32
+from ti_adstack.passes.ad.reverse.state import Sweep
 from ti_adstack.passes.ad.reverse.totals import Totals
 from ti_adstack.passes.transforms.replay import copy_counting
-
-if TYPE_CHECKING:
-    from ti_adstack.passes.ad.reverse.sweep import Sweep
 
 _OUTGROWN = Fault("limit", "this loop ran more trips in the backward pass than were counted for it.")
 
@@ -36,9 +33,8 @@ def new_capacity() -> Param:
 
 
 class StackedLoop:
-    def __init__(self, sweep: "Sweep", loop: Loop) -> None:
-        self.sweep, self.b, self.loop = sweep, sweep.b, loop
-        self.stack = sweep.stacks.get(loop)
+    def __init__(self, sweep: Sweep, loop: Loop, stack: Stack | None) -> None:
+        self.sweep, self.b, self.loop, self.stack = sweep, sweep.b, loop, stack
         self.inits = sweep.primal.map(loop.args[1:])
         self.active = [
             k for k, param in enumerate(loop.body.params[1:]) if {param, loop.results[k]} & sweep.activity.values

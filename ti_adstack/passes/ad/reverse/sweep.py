@@ -8,18 +8,16 @@ parallel i: A        ->   parallel i: replay A, sweep A
 from collections.abc import Mapping, Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Op, Program, Region, Value, const, free_values
+from ti_adstack.ir.formulas import Formula, is_finite, vector, where
+from ti_adstack.ir.nodes import Op, Program, Region, Value, const
 from ti_adstack.ir.ops import Custom, Fault, If, KnownRule, Loop, Parallel
-from ti_adstack.ir.types import F64, Type
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.ad.plan import LoopPlan
 from ti_adstack.passes.ad.reverse import decompositions, memory, reductions
 from ti_adstack.passes.ad.reverse.stacks import Stack, StackedLoop
+from ti_adstack.passes.ad.reverse.state import Adjoints, Sweep
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.transforms.cleanup import simplify
-from ti_adstack.passes.transforms.replay import Replay
-
-Adjoints = dict[Value, Value]  # a value that is missing has a zero adjoint
 
 _NOT_FINITE = Fault("not_finite", "the backward pass makes a NaN or an infinity here.")
 
@@ -32,13 +30,13 @@ def differentiate(
     has_f64: bool = True,
     check_finite: bool = False,
 ) -> Program:
-    sweep = Sweep(activity, plans, stacks, has_f64, check_finite)
+    sweep = _Sweep(activity, plans, stacks, has_f64, check_finite)
     sweep.b.where = program.where
     sweep.region(program.body, [], [])
     return simplify(program.with_body(sweep.b.finish()))
 
 
-class Sweep:
+class _Sweep(Sweep):
     def __init__(
         self,
         activity: Activity,
@@ -47,21 +45,16 @@ class Sweep:
         has_f64: bool,
         check_finite: bool,
     ) -> None:
-        self.activity, self.plans, self.stacks = activity, plans, stacks
-        self.has_f64, self.check_finite = has_f64, check_finite
-        self.primal = Replay()
-        self.b = self.primal.b
-        self.probing = False  # only a slope is wanted, so memory is left alone
-        self.gradients = frozenset(op.buffer.grad for op in activity.ops if op.buffer and op.buffer.grad)
+        super().__init__(activity, plans, has_f64)
+        self.stacks, self.check_finite = stacks, check_finite
 
     def region(self, region: Region, params: Sequence[Value], seeds: Sequence[Value | None]) -> Adjoints:
-        """Replay `region`, then turn the adjoints of its yields into those of its parameters and free values."""
         primal, loops = self.primal, {}
         primal.bind(region.params, params)
         for op in region.ops:
             self.b.where = op.where
             if isinstance(op, Loop) and op in self.plans and self.plans[op].reductions is None:
-                loops[op] = StackedLoop(self, op)
+                loops[op] = StackedLoop(self, op, self.stacks.get(op))
                 primal.bind(op.results, loops[op].forward())
             else:
                 primal.bind(op.results, primal.visit(op))
@@ -96,12 +89,11 @@ class Sweep:
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
             return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
-        assert op.operator in rules.RULES, f"`{op.name}` carries a gradient and has no rule"
-        values = self.primal.map([*op.args, *op.results])
+        values, seed = self.primal.map([*op.args, *op.results]), rules.Differential(self.b, next(filter(None, seeds)))
         return [
-            (operand, rule(self.b, seeds[0], *values))
+            (operand, rules.apply(op, position, seed, values))
             for position, operand in rules.differentiable_operands(op)
-            if operand in self.activity.values and (rule := rules.RULES[op.operator][position])
+            if operand in self.activity.values
         ]
 
     def nested(self, op: Op, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
@@ -127,12 +119,7 @@ class Sweep:
             adjoints = self.primal.inline(op.body, args + filled)
         else:
             adjoints = decompositions.RULES[op.rule](b, args[:count], args[count:], filled)
-        is_unused = b.all([b.eq(seed, 0) for seed in filled])
-        return [(value, b.select(is_unused, 0, adjoint)) for value, adjoint in zip(op.args, adjoints, strict=False)]
-
-    def free(self, op: Op) -> list[Value]:
-        return [value for value in free_values(op) if value in self.activity.values]
-
-    def wide(self, type: Type) -> Type:
-        """The type in which many terms are added."""
-        return F64 if self.has_f64 else type
+        # As in `scale`, zero seeds win over slopes that are not finite. The rest stays, for higher derivatives.
+        is_unused = Formula(b, b.all([b.eq(seed, 0) for seed in filled]))
+        terms = (where(is_unused & ~is_finite(adjoint), 0, adjoint).value for adjoint in vector(b, adjoints))
+        return list(zip(op.args, terms, strict=False))

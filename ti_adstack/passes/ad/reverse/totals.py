@@ -1,19 +1,16 @@
 """The adjoints of the values that a loop reads from outside, which collect a term from every trip."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ti_adstack.ir.nodes import Const, Op, Value, const
-
-if TYPE_CHECKING:
-    from ti_adstack.passes.ad.reverse.sweep import Sweep
+from ti_adstack.passes.ad.reverse.state import Sweep
 
 # So few terms lose no more than a unit in the sixth digit when they are added in f32.
 _FEW_TRIPS = 16
 
 
 class Totals:
-    def __init__(self, sweep: "Sweep", loop: Op) -> None:
+    def __init__(self, sweep: Sweep, loop: Op) -> None:
         self.b, self.free = sweep.b, sweep.free(loop)
         trips = loop.args[0]
         is_short = isinstance(trips, Const) and trips.value <= _FEW_TRIPS

@@ -1,41 +1,17 @@
 """The Taichi side of the PyTorch bridge: which arguments of a kernel are arrays, and which of them it writes."""
 
-import functools
-import importlib
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import taichi as ti
 
 from ti_adstack.capture.lowering import lower
-from ti_adstack.errors import AdstackError, OptionError, UnsupportedError
+from ti_adstack.errors import OptionError, UnsupportedError
 from ti_adstack.host import kernels, state
 from ti_adstack.ir.nodes import Buffer, Space, written_buffers
 from ti_adstack.ir.types import Type
 from ti_adstack.runtime.dispatch import dispatcher
 from ti_adstack.runtime.instance import Instance
-
-
-def torch_function(kernel: Any) -> Callable[..., Any]:
-    """Make a differentiable torch function of a kernel over ndarrays.
-
-    The function takes the kernel's arguments, with a tensor for each array, or a shape for an array of zeros. It
-    changes none of them. It returns the arrays that the kernel writes, in the order of the parameters.
-    """
-    bridged = BridgedKernel(kernel)
-    try:
-        importlib.import_module("torch")
-    except ImportError as error:
-        fix = "Run `pip install torch`, or install ti_adstack with its extra `torch`."
-        raise AdstackError("torch_function needs PyTorch, which is missing.", kernels.calling_line(), fix) from error
-    from ti_adstack.tools import torch_bridge
-
-    @functools.wraps(bridged.kernel.func, updated=())
-    def function(*args: Any, **keywords: Any) -> Any:
-        return torch_bridge.call(bridged, kernels.bind_arguments(bridged.kernel, (*bridged.bound, *args), keywords))
-
-    return function
 
 
 class BridgedKernel:
