@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ti_adstack.capture import arithmetic, trace
+from ti_adstack.capture import debugging, trace
+from ti_adstack.capture.arithmetic import Arithmetic
 from ti_adstack.ir import recipes, types
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Const, Space, Value, const, i32
+from ti_adstack.ir.nodes import FALSE, Buffer, Const, Space, Value, const, i32
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Cell, CellAction, Foreign, Random
 from ti_adstack.ir.types import BOOL, I32
@@ -37,6 +38,8 @@ class Expressions:
     def __init__(self, source: trace.Trace, aliases: Mapping[Buffer, Buffer]) -> None:
         self.source, self.aliases = source, aliases
         self.b = Builder(source.where)
+        self.arithmetic = Arithmetic(self.b, source)
+        self.cast = self.arithmetic.cast
         self.locals: dict[trace.Variable, Scalars] = {}
         self.summed: set[trace.Variable] = set()  # outer locals, inside a parallel loop
         self.stopped: frozenset[Buffer] = frozenset()
@@ -68,7 +71,7 @@ class Expressions:
             case trace.Apply():
                 return self._apply(node)
             case trace.Tensor():
-                return Scalars(node.shape, [b.cast(value, node.type) for value in self.flat(node.elements)])
+                return Scalars(node.shape, [self.cast(value, node.type) for value in self.flat(node.elements)])
             case trace.Subscript():
                 reference = self.reference(node)
                 if reference.root in self.summed:
@@ -86,19 +89,23 @@ class Expressions:
 
     def _apply(self, node: trace.Apply) -> Scalars:
         if node.operation == "ifte":
-            return self._lazily(self.b.cast(self.scalar(node.operands[0]), BOOL), *node.operands[1:])
+            condition, then, otherwise = node.operands
+            return self._lazily(self.b.cast(self.scalar(condition), BOOL), then, otherwise)
         if node.operation in ("logical_and", "logical_or") and not (left := self.evaluate(node.operands[0])).shape:
             arms = node.operands[::-1] if node.operation == "logical_and" else node.operands
-            return self._lazily(self.b.cast(left.values[0], BOOL), *arms)
+            first, second = arms
+            return self._lazily(self.b.cast(left.values[0], BOOL), first, second, node.operation == "logical_and")
         operands = [self.evaluate(operand) for operand in node.operands]
         shape = max(operand.shape for operand in operands)
         self.b.where = node.where
         rows = zip(*(_broadcast(operand, shape) for operand in operands), strict=True)
-        default_float = self.source.default_float
-        return Scalars(shape, [arithmetic.apply(self.b, node.operation, row, node.type, default_float) for row in rows])
+        return Scalars(shape, [self.arithmetic.apply(node, row, not shape) for row in rows])
 
-    def _lazily(self, condition: Value, then: trace.Node, otherwise: trace.Node) -> Scalars:
-        """Only the chosen operand is evaluated. The other may index out of bounds."""
+    def _lazily(self, condition: Value, then: trace.Node, otherwise: trace.Node, is_swapped: bool = False) -> Scalars:
+        """Only the chosen operand is evaluated. The other may index out of bounds.
+
+        `is_swapped` says that `otherwise` was written first, which bears on the common type.
+        """
         b, known = self.b, self.evaluated
         outcomes: list[Scalars] = []
 
@@ -110,7 +117,7 @@ class Expressions:
         arms = [b.region((), functools.partial(arm, node)) for node in (then, otherwise)]
         self.evaluated = known
         shape = max(outcome.shape for outcome in outcomes)
-        type = types.promote(*(outcome.values[0].type for outcome in outcomes))
+        type = types.promote(*(outcome.values[0].type for outcome in outcomes[:: -1 if is_swapped else 1]))
         # Each arm gives its own value and a filler for the other's, since the common type is known only now.
         first, second = (_broadcast(outcome, shape) for outcome in outcomes)
         if first[0].type is second[0].type:
@@ -155,13 +162,16 @@ class Expressions:
         outer = self.reference(node.base)
         extents = [i32(extent) for extent in outer.shape]
         picked = [recipes.flat_index(b, group, extents) for group in groups]
+        b.where = node.where
+        if self.source.debug and not (isinstance(outer.root, trace.Global) and outer.root.clamped):
+            for position in picked:
+                debugging.check_component(b, position, outer.shape, len(outer.positions))
         if len(outer.positions) != self._size(outer.root) or not all(
             p is i32(k) for k, p in enumerate(outer.positions)
         ):
             picked = [recipes.choose(b, position, outer.positions) for position in picked]
         elif isinstance(outer.root, trace.Global) and outer.root.clamped:
             picked = [b.min(b.max(position, 0), len(outer.positions) - 1) for position in picked]
-        b.where = node.where
         return Reference(outer.root, outer.element, node.shape, picked)
 
     def _size(self, root: trace.Variable | trace.Global) -> int:
@@ -203,12 +213,12 @@ class Expressions:
         b, root = self.b, reference.root
         if isinstance(root, trace.Variable):
             shape, old = self.locals[root]
-            value = b.cast(value, old[0].type)
+            value = self.cast(value, old[0].type)
             self.define(root, Scalars(shape, [b.select(b.eq(position, k), value, x) for k, x in enumerate(old)]))
             return
 
         def store(buffer: Buffer, index: Sequence[Value]) -> Value:
-            b.store(buffer, index, b.cast(value, buffer.type))
+            b.store(buffer, index, self.cast(value, buffer.type))
             return i32(0)
 
         self._in_memory(reference, position, store)
@@ -227,7 +237,7 @@ class Expressions:
             raise SharedLocalError
         if isinstance(target, trace.Variable):
             if old := self.locals.get(target):
-                content = Scalars(old.shape, [b.cast(x, old.values[0].type) for x in _broadcast(content, old.shape)])
+                content = Scalars(old.shape, [self.cast(x, old.values[0].type) for x in _broadcast(content, old.shape)])
             self.define(target, content)
             return
         reference = self.reference(target)
@@ -244,7 +254,7 @@ class Expressions:
 
         def update(position: Value, operand: Value) -> Value:
             def converted(type: types.Type) -> Value:
-                return b.neg(b.cast(operand, type)) if node.operation == "sub" else b.cast(operand, type)
+                return b.neg(self.cast(operand, type)) if node.operation == "sub" else self.cast(operand, type)
 
             def in_memory(buffer: Buffer, index: Sequence[Value]) -> Value:
                 if operation is Operator.ADD and not node.result_used:
@@ -256,9 +266,16 @@ class Expressions:
                 return self._in_memory(reference, position, in_memory)
             # Each component is updated from its own old value, so that a sum stays a sum under a run-time index.
             old, (shape, values) = self._read(reference, position), self.locals[reference.root]
-            chosen = [b.eq(position, k) for k in range(len(values))]
+            chosen, term = [b.eq(position, k) for k in range(len(values))], converted(old.type)
+            if (
+                node.quotation
+                and not old.type.is_float
+                and node.operation != "sub"
+                and reference.root not in self.summed
+            ):
+                debugging.report_overflow(b, operation, old, term, node.quotation)
             new = [
-                x if hit is const(BOOL, 0) else b.select(hit, b(operation, x, converted(x.type)), x)
+                x if hit is FALSE else b.select(hit, self.arithmetic.binary(operation, x, term), x)
                 for hit, x in zip(chosen, values, strict=True)
             ]
             self.define(reference.root, Scalars(shape, new))

@@ -31,7 +31,8 @@ def lower(source: trace.Trace, aliases: Mapping[Buffer, Buffer] | None = None) -
     for container in source.never_activated:
         recipes.no_activate(lowering.b, container)
     lowering.body(source.body)
-    return Lowered(Program(source.name, source.where, lowering.b.finish()), lowering.returned, lowering.fixes_order)
+    program = Program(source.name, source.where, lowering.b.finish(), source.fast_math)
+    return Lowered(program, lowering.returned, lowering.fixes_order)
 
 
 class _Lowering(Expressions):
@@ -98,7 +99,9 @@ class _Lowering(Expressions):
                 b.op(Print(tuple(zip(pieces, node.formats, strict=True))), values)
             case trace.Assert():
                 if self.source.debug:
-                    b.check(b.cast(self.scalar(node.condition), BOOL), Fault("assertion", node.message))
+                    holds, values = b.cast(self.scalar(node.condition), BOOL), self.flat(node.values)
+                    b.where = node.where
+                    b.check(holds, Fault("assertion", node.message), *values)
             case trace.Return():
                 for value in self.flat(node.values):
                     self.returned.append(Buffer("returned", value.type, (), Space.RESULT))
@@ -162,7 +165,7 @@ class _Lowering(Expressions):
         b = self.b
         bounds = [self.indices(pair) for pair in node.bounds]
         b.where = node.where
-        extents = [b.sub(end, start) for start, end in bounds]
+        extents = [recipes.trips_between(b, start, end) for start, end in bounds]
 
         def iteration(index: Sequence[Value]) -> None:
             for variable, (start, _), i in zip(node.indices, bounds, index, strict=True):

@@ -39,6 +39,7 @@ class Apply(Node):
     operation: str
     operands: Sequence[Node]
     type: Type | None = None  # the target of a cast
+    quotation: str = ""  # of the source, under `debug=True`
 
 
 @dataclass(eq=False)
@@ -77,6 +78,7 @@ class Atomic(Node):
     target: Node
     operand: Node
     holder: Variable | None = None  # receives the old value
+    quotation: str = ""
 
     @property
     def result_used(self) -> bool:
@@ -185,6 +187,7 @@ class Print(Node):
 class Assert(Node):
     condition: Node
     message: str
+    values: Sequence[Node]  # one for each `%d` or `%f` of the message
 
 
 @dataclass(eq=False)
@@ -197,8 +200,11 @@ class Trace:
     name: str
     where: Location
     default_float: Type
+    # The settings of `ti.init` that bear on what a kernel means.
     debug: bool
     check_bounds: bool
+    fast_math: bool
+    advanced_optimization: bool
     body: Body = field(default_factory=Body)
     # How to find each scalar and each array among the arguments of a launch.
     scalars: dict[Param, Callable[[tuple], Number]] = field(default_factory=dict)
@@ -208,6 +214,8 @@ class Trace:
     never_activated: list[Container] = field(default_factory=list)  # by ti.no_activate
     real_call: Location | None = None
     refusal: tuple[str, Location] | None = None  # a construct that not even Taichi's own autodiff handles
+    # A construct at which our forward pass would not behave as Taichi's, which should run instead where that is safe.
+    left_to_taichi: tuple[str, Location] | None = None
 
     @property
     def may_differ_on_replay(self) -> bool:

@@ -13,7 +13,7 @@ from ti_adstack.capture.trace import Trace
 from ti_adstack.host import derivatives, kernels, state
 from ti_adstack.host.patches import Patches
 from ti_adstack.host.real_functions import Inliner
-from ti_adstack.host.recorder import Recorder
+from ti_adstack.host.recorder import Recorder, listen
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
     state.runtime().materialize()  # fields have no layout before this
     recorder, patches = Recorder(kernel), Patches()
     try:
-        recorder.listen(patches)
+        listen(recorder, patches)
         derivatives.listen(recorder, patches)
         _remember_quotations(patches)
         if inline_real_functions:

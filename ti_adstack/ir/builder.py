@@ -202,9 +202,9 @@ class Builder:
     def atomic(self, operation: Operator, buffer: Buffer, index: Values, value: Value) -> Value:
         return self.op(Atomic(buffer, operation), [*index, value], [buffer.type])[0]
 
-    def check(self, condition: Value, fault: Fault) -> None:
+    def check(self, condition: Value, fault: Fault, *details: Value) -> None:
         if condition is not TRUE:
-            self.op(Check(fault), [condition])
+            self.op(Check(fault), [condition, *details])
 
     def _forget(self, buffer: Buffer) -> None:
         for scope in self._scopes:

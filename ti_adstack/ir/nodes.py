@@ -209,9 +209,10 @@ class Program:
     name: str
     where: Location
     body: Region
+    fast_math: bool = True  # whether the user lets float arithmetic be regrouped
 
     def with_body(self, body: Region) -> "Program":
-        return Program(self.name, self.where, body)
+        return Program(self.name, self.where, body, self.fast_math)
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(op.buffer for op in self.body.walk() if op.buffer))

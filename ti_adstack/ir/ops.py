@@ -197,7 +197,10 @@ class Fault(NamedTuple):
 
 @dataclass(eq=False)
 class Check(Op):
-    """(condition). The fault is raised after the launch if the condition was false."""
+    """(condition, *details). The fault is raised after the launch if the condition was false.
+
+    Each detail takes the place of a `%d` or `%f` in the fault's message.
+    """
 
     name = "check"
     has_effect = True

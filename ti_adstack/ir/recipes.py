@@ -9,37 +9,66 @@ from ti_adstack.ir import types
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Buffer, Const, Container, Value, const, i32
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Cell, CellAction, Loop, Scalar
+from ti_adstack.ir.ops import Cell, CellAction, Custom, KnownRule, Loop, Parallel, Scalar
 from ti_adstack.ir.types import I32, Type
 
-# Larger constant exponents lose less precision through `pow` than through repeated squaring.
+# Taichi multiplies out a float exponent that is a whole number up to this.
 _LARGEST_UNROLLED_POWER = 32
 
 
 def power(b: Builder, base: Value, exponent: Value) -> Value:
+    """A whole exponent is a matter of squaring, from its lowest bit up. An integer base ignores its sign."""
     if isinstance(exponent, Const):
         number = exponent.value
-        if abs(number) <= _LARGEST_UNROLLED_POWER and number == int(number) and (number >= 0 or base.type.is_float):
-            result = _repeated_squares(b, base, abs(int(number)))
-            return b.div(1, result) if number < 0 else result
+        if not exponent.type.is_float or (abs(number) <= _LARGEST_UNROLLED_POWER and number == int(number)):
+            result = _unrolled_squares(b, base, abs(int(number)))
+            return b.div(1, result) if number < 0 and base.type.is_float else result
         if number == 0.5:
             return b.sqrt(base)
-    if base.type.is_float:
-        return b.pow(base, b.cast(exponent, base.type))
+    if exponent.type.is_float:
+        return b.pow(base, exponent)
+    if not base.type.is_float:
+        return _looped_squares(b, base, exponent)
+    result = _looped_squares(b, b.detach(base), exponent)
+    result = b.select(b.lt(exponent, 0), b.div(1, result), result)
+    # The gradient goes through `pow`, which needs no stack.
+    return b.op(Custom(KnownRule.IDENTITY), [b.pow(base, b.cast(exponent, base.type)), result], [base.type])[0]
 
-    def step(_: Value, result: Value, square: Value, bits: Value) -> list[Value]:
-        odd = b.ne(b.and_(bits, 1), 0)
-        return [b.select(odd, b.mul(result, square), result), b.mul(square, square), b.shr(bits, 1)]
 
-    return b.loop(i32(exponent.type.bits), [const(base.type, 1), base, b.abs(exponent)], step)[0]
+def _unrolled_squares(b: Builder, square: Value, exponent: int) -> Value:
+    result: Value = const(square.type, 1)
+    for bit in range(exponent.bit_length()):
+        square = b.mul(square, square) if bit else square
+        result = b.mul(result, square) if exponent >> bit & 1 else result
+    return result
 
 
-def _repeated_squares(b: Builder, base: Value, exponent: int) -> Value:
-    if exponent == 0:
-        return const(base.type, 1)
-    half = _repeated_squares(b, base, exponent // 2)
-    square = b.mul(half, half)
-    return b.mul(square, base) if exponent % 2 else square
+def _looped_squares(b: Builder, base: Value, exponent: Value) -> Value:
+    def step(_: Value, goes_on: Value, result: Value, square: Value, bits: Value) -> list[Value]:
+        product, rest = b.select(b.ne(b.and_(bits, 1), 0), b.mul(result, square), result), b.shr(bits, 1)
+        return [b.lt(0, rest), product, b.mul(square, square), rest]
+
+    bits = b.abs(b.cast(exponent, I32) if exponent.type.bits < 32 else exponent)
+    inits = [b.lt(0, bits), const(base.type, 1), base, bits]
+    return b.loop(i32(exponent.type.bits), inits, step, Loop(guarded=True))[1]
+
+
+def trips_between(b: Builder, start: Value, end: Value) -> Value:
+    """Not positive for an empty range.
+
+    A search for the least and greatest of nothing leaves bounds so far apart that their difference wraps. Only bounds
+    that come from data are guarded against that, since the analyses read the others as sums.
+    """
+    trips = b.sub(end, start)
+    return b.sub(b.max(end, start), start) if not isinstance(trips, Const) and _comes_from_data(start) else trips
+
+
+def _comes_from_data(value: Value, depth: int = 8) -> bool:
+    op = value.op
+    if isinstance(op, Scalar):
+        return depth == 0 or any(_comes_from_data(arg, depth - 1) for arg in op.args)
+    is_counter = value.is_param and (isinstance(op, Parallel) or value.index == 0)
+    return op is not None and not is_counter
 
 
 def ceil_div(b: Builder, count: Value, step: Value) -> Value:

@@ -108,7 +108,9 @@ def evaluate(operator: Operator, operand_type: Type, result_type: Type, operands
         return first if result_type.is_float or math.isfinite(first) else 0
     if operand_type.is_float:
         with np.errstate(all="ignore"):
-            return float(FLOAT[operator](*map(operand_type.numpy.type, operands)))
+            # Taichi works out a function of constants in f64.
+            precision = np.float64 if operator in TRANSCENDENTAL else operand_type.numpy.type
+            return float(operand_type.numpy.type(FLOAT[operator](*map(precision, operands))))
     if operator in _BITWISE:
         return _BITWISE[operator](operand_type.bits, *operands)
     return int(INTEGER[operator](*operands))

@@ -50,5 +50,5 @@ def integer(bits: int, signed: bool = True) -> Type:
 
 
 def promote(a: Type, b: Type) -> Type:
-    """Floats beat integers, then the wider wins, then the unsigned."""
-    return max(a, b, key=lambda t: (t.is_float, t.bits, not t.is_signed))
+    """Floats beat integers, then more bytes win, then the unsigned, then `b`. So u8 with u1 is u1."""
+    return max(b, a, key=lambda t: (t.is_float, t.size, not t.is_signed))

@@ -94,5 +94,5 @@ def _is_well_typed(op: Op) -> bool:
         case WarpSum():
             return args == [I32, results[0]] and results[1:] == [BOOL]
         case Check():
-            return args == [BOOL]
+            return args[:1] == [BOOL]
     return isinstance(op, (Cell, Svd, Random, Keep, Worker, Print, Foreign))

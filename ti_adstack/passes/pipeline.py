@@ -22,11 +22,12 @@ from ti_adstack.ir.nodes import Program
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.verifier import verify
 from ti_adstack.passes.transforms.atomics import resolve_atomics
-from ti_adstack.passes.transforms.cleanup import simplify
+from ti_adstack.passes.transforms.cleanup import remove_dead_code, simplify
 from ti_adstack.passes.transforms.inductions import close_inductions
 from ti_adstack.passes.transforms.invariants import hoist_loads
 from ti_adstack.passes.transforms.promotion import promote_elements
 from ti_adstack.passes.transforms.randomness import seed_draws
+from ti_adstack.passes.transforms.regrouping import regroup
 from ti_adstack.passes.transforms.sums import order_sums
 
 
@@ -68,7 +69,8 @@ PIPELINE = [
     _plain("verify the capture", verify),
     # Dead code is removed in place, and the report shows the captured program with its dead loops.
     _plain("copy", lambda program: Rewriter().run(program)),
-    _plain("simplify", simplify),
+    _plain("remove dead code", remove_dead_code),
+    _plain("regroup arithmetic", regroup),
     _plain("close inductions", close_inductions),
     Pass("resolve atomics", _resolve_atomics),
     # These two would hide an access that is out of bounds.

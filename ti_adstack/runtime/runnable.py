@@ -13,7 +13,7 @@ from ti_adstack.ir.nodes import Buffer, Param, Program, Space
 from ti_adstack.ir.verifier import verify
 from ti_adstack.options import Options
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
-from ti_adstack.passes.transforms.faults import STATUS, lower_checks
+from ti_adstack.passes.transforms.faults import DETAILS, STATUS, lower_checks, worded
 from ti_adstack.passes.transforms.schedule import Machine, Scheduler
 from ti_adstack.runtime import notices, scratch
 
@@ -122,7 +122,8 @@ class Run:
         variant.executable({**given, **self.numbers, **memory, **variant.results})
         if STATUS in variant.results and (status := variant.read(STATUS)[0]):
             fault, where = variant.runnable.faults[status - 1]
-            raise _ERRORS[fault.kind](fault.message, where, _FIXES.get(fault.kind))
+            message = worded(fault, variant.read(DETAILS) if DETAILS in variant.results else ())
+            raise _ERRORS[fault.kind](message, where, _FIXES.get(fault.kind))
 
 
 def runs_on_llvm(program: Program, context: Context) -> bool:

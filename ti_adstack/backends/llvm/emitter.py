@@ -7,7 +7,7 @@ varying (a vector). Control flow that differs between lanes runs under a mask, a
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from ti_adstack.backends.llvm import access, arithmetic
+from ti_adstack.backends.llvm import access, arithmetic, printing
 from ti_adstack.backends.llvm.addressing import last_offset
 from ti_adstack.backends.llvm.frame import Frame
 from ti_adstack.backends.llvm.lanes import Lanes
@@ -15,7 +15,7 @@ from ti_adstack.backends.llvm.text import Function, Operand, constant, element_o
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Scalar, Store, Svd, Worker, defined_by
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Print, Scalar, Store, Svd, Worker, defined_by
 from ti_adstack.ir.types import BOOL, F32, F64
 from ti_adstack.passes.analysis import flow
 
@@ -113,6 +113,10 @@ class Emitter:
     def emit_svd(self, op: Svd) -> Sequence[Operand]:
         entries = [self.like(arg, op.results[0]) for arg in op.args]
         return arithmetic.call_helper(self.f, "svd", "svd3", [entries], len(op.results), constant("i32", op.sweeps))
+
+    def emit_print(self, op: Print) -> Sequence[Operand]:
+        printing.emit(self.f, op, [self[arg] for arg in op.args])
+        return ()
 
     # Memory
 

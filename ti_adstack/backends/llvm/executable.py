@@ -15,7 +15,7 @@ from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space
-from ti_adstack.ir.ops import Parallel, Print
+from ti_adstack.ir.ops import Parallel
 from ti_adstack.ir.types import F16
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -27,8 +27,6 @@ _LARGE_PROGRAM = 3000  # operations
 def obstacle(program: Program) -> tuple[str, Op] | None:
     """What this back end cannot compile, if anything."""
     for op in program.body.walk():
-        if isinstance(op, Print):
-            return "print, in a forward pass that records values", op
         if op.buffer and (op.buffer.container or op.buffer.space is Space.STRUCTURE):
             return "a sparse field", op
         if op.buffer and op.buffer.space is Space.FIELD and op.buffer.layout is None:

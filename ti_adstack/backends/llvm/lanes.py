@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Space, Value
-from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Store, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Print, Store, Svd
 from ti_adstack.ir.types import F64
 from ti_adstack.passes.analysis import accesses, dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -34,6 +34,8 @@ class LaneChooser:
 
     def choose(self, task: Op) -> dict[Op, Lanes]:
         """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
+        if any(isinstance(op, Print) for op in task.nested()):
+            return {}  # lanes would shuffle its lines
         loops = [op for op in (task, *task.nested()) if isinstance(op, Loop)]
         options: list[dict[Op, Lanes]] = [
             {loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}

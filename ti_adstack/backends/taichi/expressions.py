@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Number, const
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Scalar
+from ti_adstack.ir.ops import Scalar, defined_by
 from ti_adstack.ir.types import BOOL, F16, F32, I32, Type
 
 Binding = enum.IntEnum("Binding", "LOGICAL NOT COMPARISON OR XOR AND SHIFT SUM PRODUCT SIGN ATOM")
@@ -87,6 +87,8 @@ def scalar(op: Scalar, args: Sequence[Code]) -> Code:
         # Python would compute with bare literals itself, by its own rules.
         args = [call(f"ti.{arg.type}", code) for arg, code in zip(op.args, args, strict=True)]
     if operator is Operator.CAST:
+        if type.is_float and defined_by(last, Operator.CAST):  # Taichi would skip the first of two casts
+            return cast(_plain(Operator.NEG, [_plain(Operator.NEG, args)]), type, result)
         return cast(args[0], type, result)
     if operator is Operator.BITCAST:
         return call("ti.bit_cast", args[0], f"ti.{result}")

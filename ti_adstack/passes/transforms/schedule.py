@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Print, Svd
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
@@ -21,6 +21,7 @@ from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.intervals import Intervals
 
 _OPERATIONS_PER_WORKER = 150_000  # fewer take less time than waking a thread does
+_PRINTED_IN_ORDER = 512  # Taichi gives this many iterations to one thread, so their lines do not mix
 _FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
 _COPIES_ON_GPU = 63
 _WIDEST_BAND = 16
@@ -122,6 +123,7 @@ class Scheduler:
         self.tasks = [op for op in program.body.ops if op.regions]
         self.workers = {task: Param(I32, "workers") for task in self.tasks}
         self.recipients = {task: self._recipients(task) for task in self.tasks}
+        self._printing = {task for task in self.tasks if any(isinstance(op, Print) for op in task.nested())}
         self._work = {task: self._count_operations(task) for task in self.tasks}
 
     def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
@@ -177,8 +179,11 @@ class Scheduler:
             return threads  # Taichi shares these out itself
         if self.machine.deterministic and self.machine.is_cpu:
             threads = _FIXED_WORKERS
+        iterations = math.prod(map(intervals.most_trips, task.body.params))
+        if self.machine.is_cpu and iterations <= _PRINTED_IN_ORDER and task in self._printing:
+            return 1
         work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
-        return max(min(self._workers_for(work, threads), math.prod(map(intervals.most_trips, task.body.params))), 1)
+        return max(min(self._workers_for(work, threads), iterations), 1)
 
     def _workers_for(self, work: int, threads: int) -> int:
         return max(min(threads, work // _OPERATIONS_PER_WORKER), 1) if self.machine.is_cpu else threads

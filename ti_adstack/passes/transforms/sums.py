@@ -31,7 +31,7 @@ _PIECE_BITS = 32  # of one addition to a bin, which leaves room for 2**31 of the
 def order_sums(program: Program) -> Program:
     """In place, and last before differentiating."""
     loops = [op for op in program.body.walk() if isinstance(op, Loop) and _only_sums(op)]
-    if loops:
+    if loops and program.fast_math:
         intervals = Intervals(Affine(program))
         for loop in loops:
             is_long = intervals.most_trips(loop.body.params[0]) >= 2 * PARTS

@@ -1,0 +1,52 @@
+"""Rules of Taichi's that a plain reading of the source would miss."""
+
+import numpy as np
+import pytest
+import taichi as ti
+
+from ti_adstack.host import frontend
+
+
+def test_a_byte_with_a_boolean_takes_the_type_of_the_second(start):
+    start(forward="always")
+
+    @ti.kernel
+    def mix(level: ti.u8) -> ti.types.vector(4, ti.i32):
+        is_high = level > 50
+        return ti.Vector([level + is_high, is_high + level, is_high and level, level or is_high], ti.i32)
+
+    assert mix(200).to_list() == [0, 201, 200, 1]
+
+
+def test_a_range_between_the_extremes_of_nothing_is_empty(start):
+    start(forward="always")
+
+    @ti.kernel
+    def span(marks: ti.types.ndarray()) -> ti.i32:
+        low, high, trips = 2**31 - 1, -(2**31) + 1, 0
+        ti.loop_config(serialize=True)
+        for k in range(marks.shape[0]):
+            if marks[k]:
+                low, high = ti.min(low, k), ti.max(high, k)
+        for _ in range(low, high):
+            trips += 1
+        return trips
+
+    assert span(np.array([0, 1, 0, 0, 1], np.int32)) == 3
+    assert span(np.zeros(5, np.int32)) == 0
+
+
+def float_condition(x: ti.f32):
+    if x:
+        print(x)
+
+
+def wrong_format(x: ti.f32):
+    print(f"{x:d}")
+
+
+@pytest.mark.parametrize(("function", "reason"), [(float_condition, "condition"), (wrong_format, "format")])
+def test_what_taichi_would_reject_is_left_to_it(installed, function, reason):
+    construct, where = frontend.capture(ti.kernel(function)._primal, (1.0,)).left_to_taichi
+    assert reason in construct
+    assert where.line == function.__code__.co_firstlineno + 1
