@@ -15,8 +15,8 @@ from ti_adstack.tools.bridged_kernel import BridgedKernel
 def install(**options: Any) -> None:
     """From here on, `kernel.grad()` and `ti.ad.Tape` use our adjoints, through any later `ti.init` or `ti.reset`.
 
-    The options are `strategy`, `backend`, `forward`, `memory_budget`, `deterministic` and `check_finite`. A second
-    call replaces those of the first.
+    The options are `strategy`, `backend`, `forward`, `memory_budget`, `deterministic`, `check_finite` and
+    `check_races`. A second call replaces those of the first.
     """
     dispatcher.install(known_options.checked(options))
 

@@ -81,6 +81,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     add("--memory-budget", metavar="SIZE", type=_size, help="the most for stacks and saved values, such as 512MB")
     add("--deterministic", action="store_true", help="give the same bits on every run and for every thread count")
     add("--check-finite", action="store_true", help="name the line where a backward pass first makes a NaN or infinity")
+    add("--check-races", action="store_true", help="find data races through indices that depend on data")
     return command
 
 

@@ -25,6 +25,7 @@ class Options:
     memory_budget: int | None = None  # None: DEFAULT_BUDGET, exceeded only where nothing smaller would do
     deterministic: bool = False
     check_finite: bool = False
+    check_races: bool = False
 
     @property
     def budget(self) -> int:
@@ -40,7 +41,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, choices in (("strategy", STRATEGIES), ("backend", BACKENDS), ("forward", FORWARDS)):
         if name in given:
             _require_choice(name, given[name], list(choices))
-    for name in ("deterministic", "check_finite"):
+    for name in ("deterministic", "check_finite", "check_races"):
         if given.get(name, False) not in (True, False):
             raise OptionError(f"{name} must be True or False, not {given[name]!r}.")
     if given.get("memory_budget") is not None:

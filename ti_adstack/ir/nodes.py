@@ -97,6 +97,7 @@ class Buffer:
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
     container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
+    is_hidden: bool = False  # a field of our own, of which users must never hear
 
     @property
     def structure(self) -> "Buffer | None":

@@ -141,6 +141,7 @@ class KnownRule(Word):
     SVD = enum.auto()
     POLAR = enum.auto()
     SYM_EIG = enum.auto()
+    READ_BACK = enum.auto()  # from here on, the adjoint takes the one output for each of the inputs
 
 
 @dataclass(eq=False)
@@ -152,6 +153,10 @@ class Custom(Op):
 
     name = "custom"
     rule: KnownRule | None = None
+    is_followed: bool = True  # of a decomposition: false if its factors go where `passes/spectral` cannot follow them
+
+    def __post_init__(self) -> None:
+        self.has_effect = self.rule is KnownRule.READ_BACK
 
 
 @dataclass(eq=False)
@@ -191,7 +196,7 @@ class WarpSum(Op):
 
 
 class Fault(NamedTuple):
-    kind: str  # "assertion", "limit" or "not_finite"
+    kind: str  # "assertion", "limit", "not_finite" or "race"
     message: str
 
 

@@ -60,11 +60,13 @@ class Rewriter:
                 return self.copy_loop(op)
             case Parallel():
                 return b.parallel(args, lambda *index: self.inline(op.body, index), op)
-        regions = [
-            b.region([param.type for param in region.params], lambda *params, r=region: self.inline(r, params))
+        return b.op(op, args, types, self.copy_regions(op))
+
+    def copy_regions(self, op: Op) -> list[Region]:
+        return [
+            self.b.region([param.type for param in region.params], lambda *params, r=region: self.inline(r, params))
             for region in op.regions
         ]
-        return b.op(op, args, types, regions)
 
     def copy_loop(self, op: Loop) -> Sequence[Value]:
         """Carried values that no trip changes are no longer carried."""

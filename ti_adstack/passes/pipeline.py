@@ -19,14 +19,21 @@ from typing import NamedTuple
 from ti_adstack import limits
 from ti_adstack.errors import LimitError
 from ti_adstack.ir.nodes import Program
+from ti_adstack.ir.ops import Foreign
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.verifier import verify
+from ti_adstack.options import Options
+from ti_adstack.passes.spectral.eigenvectors import mend_eigenvectors
+from ti_adstack.passes.spectral.factors import StoredFactors
+from ti_adstack.passes.spectral.splitting import split_repeated_values
 from ti_adstack.passes.transforms.atomics import resolve_atomics
 from ti_adstack.passes.transforms.cleanup import remove_dead_code, simplify
 from ti_adstack.passes.transforms.inductions import close_inductions
 from ti_adstack.passes.transforms.invariants import hoist_loads
 from ti_adstack.passes.transforms.promotion import promote_elements
+from ti_adstack.passes.transforms.race_checks import check_races
 from ti_adstack.passes.transforms.randomness import seed_draws
+from ti_adstack.passes.transforms.read_back import read_results_back
 from ti_adstack.passes.transforms.regrouping import regroup
 from ti_adstack.passes.transforms.sums import order_sums
 
@@ -37,6 +44,9 @@ class Job:
 
     repeatable: bool  # running the forward pass again on the same data must give the same result
     check_bounds: bool
+    check_races: bool
+    uses_own_adjoint: bool  # and not Taichi's
+    stored_factors: StoredFactors | None  # of the decompositions in earlier kernels
     fixes_order: bool = False  # a parallel loop was made serial
 
 
@@ -60,6 +70,10 @@ def _resolve_atomics(program: Program, job: Job) -> Program:
     return program if resolved is program else simplify(resolved)
 
 
+def _split_repeated_values(program: Program, job: Job) -> Program:
+    return split_repeated_values(program, job.stored_factors)
+
+
 def _plain(name: str, run: Callable[[Program], Program], is_wanted: Callable[[Job], bool] = lambda job: True) -> Pass:
     return Pass(name, lambda program, job: run(program), is_wanted)
 
@@ -71,20 +85,32 @@ PIPELINE = [
     _plain("copy", lambda program: Rewriter().run(program)),
     _plain("remove dead code", remove_dead_code),
     _plain("regroup arithmetic", regroup),
+    _plain("mend eigenvectors", mend_eigenvectors, lambda job: job.uses_own_adjoint),
+    Pass("split repeated values", _split_repeated_values, lambda job: job.uses_own_adjoint),
     _plain("close inductions", close_inductions),
     Pass("resolve atomics", _resolve_atomics),
+    _plain("check races", check_races, lambda job: job.check_races and job.uses_own_adjoint),
     # These two would hide an access that is out of bounds.
     _plain("hoist loads", hoist_loads, lambda job: not job.check_bounds),
     _plain("promote elements", promote_elements, lambda job: not job.check_bounds),
     _plain("seed random draws", seed_draws),
+    _plain("read results back", read_results_back, lambda job: job.uses_own_adjoint),
     _plain("order sums", order_sums),
     _plain("verify", verify),
 ]
 
 
-def prepare(program: Program, repeatable: bool, check_bounds: bool) -> tuple[Program, bool]:
+def prepare(
+    program: Program,
+    repeatable: bool,
+    check_bounds: bool,
+    options: Options | None = None,
+    stored_factors: StoredFactors | None = None,
+) -> tuple[Program, bool]:
     """The new program, and whether it fixes an order that Taichi's own forward pass would not keep."""
-    job = Job(repeatable, check_bounds)
+    options = options or Options()
+    is_native = options.strategy == "native" or any(isinstance(op, Foreign) for op in program.body.walk())
+    job = Job(repeatable, check_bounds, options.check_races, not is_native, stored_factors)
     for step in PIPELINE:
         if step.is_wanted(job):
             program = step.run(program, job)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
 from ti_adstack.errors import UnsupportedError
+from ti_adstack.host.hidden_fields import stored_factors
 from ti_adstack.ir.nodes import Buffer, Op, Param, written_buffers
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Cell, CellAction, Foreign, Load, Loop, Parallel, Print, Store
@@ -39,7 +40,9 @@ class Model:
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         self.trace, self.context, lowered = trace, context, lower(trace, aliases)
         self.source, self.returned = lowered.program, lowered.returned
-        self.program, fixes_order = prepare(self.source, repeatable, context.check_bounds)
+        self.program, fixes_order = prepare(
+            self.source, repeatable, context.check_bounds, context.options, stored_factors()
+        )
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self.needed = needs.needed_values(self.activity)
         self.hazards = Hazards(self.activity, self.needed, self.intervals)

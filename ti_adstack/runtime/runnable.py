@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ti_adstack.backends.interface import Executable, Memory
-from ti_adstack.errors import LimitError, Location, NotFiniteError, UnsupportedError
+from ti_adstack.errors import LimitError, Location, NotFiniteError, OverwriteError, UnsupportedError
 from ti_adstack.host.kernels import AssertionFailure
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program, Space
@@ -21,8 +21,9 @@ from ti_adstack.runtime import notices, scratch
 RUNNING = threading.RLock()
 
 _NO_SCRATCH: dict[Buffer, Memory] = {}
-_ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError}
+_ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError, "race": OverwriteError}
 _FIXES = {
+    "race": "Give each iteration elements of its own, or put ti.loop_config(serialize=True) before the loop.",
     "limit": "Give the loop a lower bound, or make its exit less sensitive to rounding.",
     "not_finite": "Keep the operand away from the singular point, for instance with norm(eps) or ti.max(x, eps).",
 }

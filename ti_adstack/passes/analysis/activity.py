@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ti_adstack.ir.nodes import Op, Program, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Cell, Custom, Keep, Load, MemoryOp, Write
+from ti_adstack.ir.ops import Accumulate, Atomic, Cell, Custom, Keep, KnownRule, Load, MemoryOp, Write
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.analysis import flow
 
@@ -31,6 +31,9 @@ class Activity:
             for source in differentiable_sources(value):
                 users[source].append(value)
         self.values = flow.closure(filter(_reads_differentiable_memory, self.useful), users.__getitem__)
+        # Values that the adjoint takes from memory, each with the loaded value that stands for it.
+        marks = (op for op in self.around if isinstance(op, Custom) and op.rule is KnownRule.READ_BACK)
+        self.read_back = {value: op.args[-1] for op in marks for value in op.args[:-1]}
         # Operations that have an adjoint, and the loops and branches around them.
         self.ops: set[Op] = set()
         for op, outer in self.around.items():

@@ -1,6 +1,6 @@
 """What each value is computed from, and where each operation stands."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ti_adstack.ir.nodes import Op, Program, Region, Value
 from ti_adstack.ir.ops import If, Loop, Parallel
@@ -70,3 +70,12 @@ def nesting(program: Program) -> dict[Op, tuple[Op, ...]]:
 
     visit(program.body, ())
     return around
+
+
+def in_order(region: Region) -> Iterator[Value]:
+    """Every value that is defined in `region`, each after its sources, but for those from an earlier trip."""
+    yield from region.params
+    for op in region.ops:
+        for inner in op.regions:
+            yield from in_order(inner)
+        yield from op.results

@@ -15,7 +15,7 @@ def is_unrepeatable(op: Op) -> bool:
 
 
 def needed_values(activity: Activity) -> set[Value]:
-    return flow.closure(_demands(activity.ops, activity), _recomputed_from)
+    return flow.closure(_demands(activity.ops, activity), lambda value: _recomputed_from(value, activity))
 
 
 def history_needed(loop: Loop, activity: Activity) -> list[Value]:
@@ -24,14 +24,16 @@ def history_needed(loop: Loop, activity: Activity) -> list[Value]:
     depth = loop.body.params[0].depth
 
     def within_trip(value: Value) -> Sequence[Value]:
-        return () if value.depth < depth or value.op is loop else _recomputed_from(value)
+        return () if value.depth < depth or value.op is loop else _recomputed_from(value, activity)
 
     reached = flow.closure(_demands((op for op in loop.nested() if op in activity.ops), activity), within_trip)
     return [value for value in carried[loop.guarded :] if value in reached]
 
 
-def _recomputed_from(value: Value) -> Sequence[Value]:
+def _recomputed_from(value: Value, activity: Activity) -> Sequence[Value]:
     op = value.op
+    if value in activity.read_back:
+        return [activity.read_back[value]]
     if isinstance(op, Custom) and not value.is_param:
         return [op.args[value.index - len(op.results)]]
     return () if op and is_unrepeatable(op) else flow.sources(value)

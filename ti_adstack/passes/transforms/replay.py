@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from ti_adstack.ir.nodes import Op, Value, const, i32
-from ti_adstack.ir.ops import Custom, Loop
+from ti_adstack.ir.ops import Custom, KnownRule, Loop
 from ti_adstack.ir.rewriter import Rewriter
 
 
 class Replay(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, Custom) and op.rule is KnownRule.READ_BACK:
+            self.values.update(dict.fromkeys(op.args[:-1], self[op.args[-1]]))
         # Whatever the adjoint needs of an effect's result was recorded, so these zeros reach only dead code.
         return [const(result.type, 0) for result in op.results] if op.has_effect else super().visit(op)
 

@@ -1,143 +1,103 @@
 """Analytic adjoints of the SVD, the polar decomposition and the symmetric eigendecomposition.
 
-Where two singular values or eigenvalues coincide, their vectors have no derivative. The term that divides by their
-difference is then dropped, so the gradient stays finite, and it stays exact for whatever depends only on the values or
-on the rotation U V^T.
+The adjoint of a decomposition divides by the gap between each two of its values. Where they are close, it takes the
+limit of that quotient from the adjoint of their split, which `passes/spectral` adds to its results.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from ti_adstack.ir import formulas
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Value, const
-from ti_adstack.ir.ops import KnownRule
+from ti_adstack.ir.formulas import Formula, Matrix, largest, maximum, values_of, where
+from ti_adstack.ir.nodes import Const, Value, const
+from ti_adstack.ir.ops import Custom, Fault, KnownRule
+from ti_adstack.passes.spectral.factors import pairs
 
-Matrix = list[list[Value]]
-Values = Sequence[Value]
+_NOISE = 8  # units of rounding
+_SURELY_NOT_NOISE = 256
 
-# Two values coincide if they differ by less than this many units of rounding.
-_COINCIDENCE = 16
-_JACOBI_SWEEPS = 8
-
-
-def _matrices(values: Values, size: int) -> list[Matrix]:
-    rows = [list(values[k : k + size]) for k in range(0, len(values), size)]
-    return [rows[k : k + size] for k in range(0, len(rows), size)]
-
-
-def _transposed(a: Matrix) -> Matrix:
-    return [list(column) for column in zip(*a, strict=True)]
-
-
-def _product(b: Builder, left: Matrix, right: Matrix) -> Matrix:
-    columns = _transposed(right)
-    return [[b.sum([b.mul(x, y) for x, y in zip(row, column, strict=True)]) for column in columns] for row in left]
+_NO_DERIVATIVE = Fault(
+    "not_finite",
+    "two values of this decomposition are equal, and its vectors are used in a way that has no derivative there.",
+)
+_OPPOSITE = Fault("not_finite", "two singular values sum to zero here, where the vectors have no derivative.")
+_NOT_FOLLOWED = Fault(
+    "not_finite",
+    "two values of this decomposition are equal, and a part of the gradient is lost there unless its factors are "
+    "used in the same loop or stored in dense fields.",
+)
 
 
-def _build(size: int, entry: Callable[[int, int], Value]) -> Matrix:
-    return [[entry(i, j) for j in range(size)] for i in range(size)]
+def backward(b: Builder, op: Custom, args: Sequence[Value], seeds: Sequence[Value], checked: bool) -> list[Value]:
+    """The adjoints of the matrix's entries. If `checked`, a point with no derivative is a fault."""
+    count = len(args) - len(seeds)
+    entries, factors, adjoints = (formulas.vector(b, values) for values in (args[:count], args[count:], seeds))
+    size = math.isqrt(count)
+    if op.rule is KnownRule.POLAR:
+        return values_of(_polar(entries.reshape(3, 3), *factors.reshape(2, 3, 3), *adjoints.reshape(2, 3, 3)))
+    own = 3 * count if op.rule is KnownRule.SVD else size + count
+    zero = Formula(b, const(seeds[0].type, 0))
+    pullback = _Pullback(size, list(adjoints[own:]) or [zero] * size, checked, op.is_followed)
+    return values_of((pullback.svd if op.rule is KnownRule.SVD else pullback.sym_eig)(factors[:own], adjoints[:own]))
 
 
-def _flat(a: Matrix) -> list[Value]:
-    return [entry for row in a for entry in row]
+def _is_noise(value: Formula, magnitude: Formula, units: int = _NOISE) -> Formula:
+    return abs(value) <= magnitude * (units * float(value.limits.eps))
 
 
-def _largest(b: Builder, values: Values) -> Value:
-    return functools.reduce(b.max, [b.abs(value) for value in values])
+class _Pullback:
+    def __init__(self, size: int, limits: Sequence[Formula], checked: bool, is_followed: bool) -> None:
+        self.size, self.checked, self.is_followed = size, checked, is_followed
+        self.limits = dict(zip(pairs(size), limits, strict=False))
+
+    def svd(self, factors: Matrix, adjoints: Matrix) -> Matrix:
+        (u, sigma, v), (du, dsigma, dv) = (x.reshape(3, self.size, self.size) for x in (factors, adjoints))
+        left, right, values, middle = u.T @ du, v.T @ dv, sigma.diagonal(), dsigma.copy()
+        turn = maximum(largest(left.flat), largest(right.flat))
+        for i, j in self.limits:
+            p, q = left[i, j] - left[j, i], right[i, j] - right[j, i]
+            stretch, total = self.stretch(p + q, values, i, j, turn), values[i] + values[j]
+            are_opposite = _is_noise(total, largest(values))
+            self.require(~are_opposite | (turn == 0), _OPPOSITE)
+            rotation = where(are_opposite, 0, (p - q) / total)
+            middle[i, j], middle[j, i] = (stretch + rotation) * 0.5, (stretch - rotation) * 0.5
+        return u @ middle @ v.T
+
+    def sym_eig(self, factors: Matrix, adjoints: Matrix) -> Matrix:
+        """The gradient is symmetric, as the input is taken to be."""
+        values, (q, dq) = factors[: self.size], (x[self.size :].reshape(self.size, -1) for x in (factors, adjoints))
+        left, middle = q.T @ dq, np.diag(adjoints[: self.size])
+        for i, j in self.limits:
+            middle[i, j] = middle[j, i] = self.stretch(left[i, j] - left[j, i], values, i, j, largest(left.flat)) * 0.5
+        return q @ middle @ q.T
+
+    def stretch(self, shear: Formula, values: Matrix, i: int, j: int, turn: Formula) -> Formula:
+        """`shear / gap`. `turn` is the size of the terms that cancel in `shear`."""
+        limit, gap = self.limits[i, j], values[j] - values[i]
+        if isinstance(shear.value, Const):  # the vectors are not used
+            return shear
+        magnitude = largest(values)  # even a small value is only as accurate as the largest
+        excess, uncertainty = shear - limit * gap, turn + abs(limit) * magnitude
+        are_equal = _is_noise(gap, magnitude)
+        self.require(~are_equal | _is_noise(excess, uncertainty, _SURELY_NOT_NOISE), _NO_DERIVATIVE)
+        if not self.is_followed:
+            self.require(~are_equal | (turn == 0), _NOT_FOLLOWED)
+        return where(are_equal | (_is_noise(excess, uncertainty) & formulas.is_finite(limit)), limit, shear / gap)
+
+    def require(self, condition: Formula, fault: Fault) -> None:
+        if self.checked:
+            condition.b.check(condition.value, fault)
 
 
-def _is_noise(b: Builder, value: Value, magnitude: Value) -> Value:
-    return b.le(b.abs(value), b.mul(magnitude, _COINCIDENCE * float(np.finfo(value.type.numpy).eps)))
-
-
-def _over(b: Builder, numerator: Value, gap: Value, magnitude: Value) -> Value:
-    return b.select(_is_noise(b, gap, magnitude), 0, b.div(numerator, gap))
-
-
-def _svd(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> list[Value]:
-    size = math.isqrt(len(matrix))
-    (u, sigma, v), (du, dsigma, dv) = _matrices(factors, size), _matrices(adjoints, size)
-    left, right = _product(b, _transposed(u), du), _product(b, _transposed(v), dv)
-    # Even a small singular value is only as accurate as the largest.
-    magnitude, largest_turn = _largest(b, [sigma[k][k] for k in range(size)]), _largest(b, _flat(left))
-
-    def entry(i: int, j: int) -> Value:
-        if i == j:
-            return dsigma[i][i]
-        p, q = b.sub(left[i][j], left[j][i]), b.sub(right[i][j], right[j][i])
-        # For a function of U V^T, p + q is only rounding, which a small gap would magnify.
-        shear = b.select(_is_noise(b, b.add(p, q), largest_turn), 0, b.add(p, q))
-        stretch = _over(b, shear, b.sub(sigma[j][j], sigma[i][i]), magnitude)
-        rotation = _over(b, b.sub(p, q), b.add(sigma[j][j], sigma[i][i]), magnitude)
-        return b.mul(b.add(stretch, rotation), 0.5)
-
-    return _flat(_product(b, _product(b, u, _build(size, entry)), _transposed(v)))
-
-
-def _polar(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> list[Value]:
+def _polar(a: Matrix, r: Matrix, s: Matrix, dr: Matrix, ds: Matrix) -> Matrix:
     """With S = R^T A, and dR = R [w]x where (tr(S) I - S) w = axial(R^T dA - dA^T R)."""
-    [a], (r, s), (dr, ds) = _matrices(matrix, 3), _matrices(factors, 3), _matrices(adjoints, 3)
-    through_s = _product(b, a, _transposed(ds))
-    spin = _product(b, _transposed(r), _build(3, lambda i, j: b.add(dr[i][j], through_s[i][j])))
-    axial = [b.sub(spin[(k + 2) % 3][(k + 1) % 3], spin[(k + 1) % 3][(k + 2) % 3]) for k in range(3)]
-    trace = b.sum([s[k][k] for k in range(3)])
-    g = _build(3, lambda i, j: b.sub(trace, s[i][j]) if i == j else b.neg(s[i][j]))
-
-    def cofactor(i: int, j: int) -> Value:
-        (i1, i2), (j1, j2) = ((i + 1) % 3, (i + 2) % 3), ((j + 1) % 3, (j + 2) % 3)
-        return b.sub(b.mul(g[i1][j1], g[i2][j2]), b.mul(g[i1][j2], g[i2][j1]))
-
-    cofactors = _build(3, cofactor)
-    determinant = b.sum([b.mul(g[0][k], cofactors[0][k]) for k in range(3)])
-    inverse = _over(b, const(trace.type, 1), determinant, b.abs(b.mul(trace, b.mul(trace, trace))))
-    w = [b.mul(row[0], inverse) for row in _product(b, cofactors, [[x] for x in axial])]
-
-    def entry(i: int, j: int) -> Value:
-        return ds[i][j] if i == j else (b.sub if (j - i) % 3 == 1 else b.add)(ds[i][j], w[3 - i - j])
-
-    return _flat(_product(b, r, _build(3, entry)))
-
-
-def _eigenvectors(b: Builder, a: Matrix) -> Matrix:
-    """As columns, in Taichi's order: by falling eigenvalue in 2D, and by rising eigenvalue in 3D."""
-    if len(a) == 2:
-        angle = b.mul(b.atan2(b.add(a[0][1], a[1][0]), b.sub(a[0][0], a[1][1])), 0.5)
-        cosine, sine = b.cos(angle), b.sin(angle)
-        return [[cosine, b.neg(sine)], [sine, cosine]]
-    # No eigenvalue of 3 I - A / max|A| is negative, so its singular vectors are eigenvectors.
-    magnitude = _largest(b, _flat(a))
-    scale = b.select(b.eq(magnitude, 0), 0, b.div(1, magnitude))
-    shifted = _build(3, lambda i, j: b.sub(3 * (i == j), b.mul(a[i][j], scale)))
-    return _matrices(b.svd(_flat(shifted), _JACOBI_SWEEPS)[9:18], 3)[0]
-
-
-def _sym_eig(b: Builder, matrix: Values, factors: Values, adjoints: Values) -> list[Value]:
-    """The gradient is symmetric, as the input is taken to be."""
-    size = math.isqrt(len(matrix))
-    [q], [dq] = _matrices(factors[size:], size), _matrices(adjoints[size:], size)
-
-    def turned_back(vectors: Matrix, off_diagonal: Callable[[int, int], Value]) -> list[Value]:
-        middle = _build(size, lambda i, j: adjoints[i] if i == j else off_diagonal(i, j))
-        return _flat(_product(b, _product(b, vectors, middle), _transposed(vectors)))
-
-    def of_values() -> list[Value]:
-        # Taichi's eigenvectors are NaN or wrong for many diagonal matrices whose eigenvalues it gets right.
-        [a] = _matrices([b.cast(entry, factors[0].type) for entry in matrix], size)
-        return turned_back(_eigenvectors(b, a), lambda i, j: const(factors[0].type, 0))
-
-    def of_both() -> list[Value]:
-        turn, magnitude = _product(b, _transposed(q), dq), _largest(b, factors[:size])
-
-        def entry(i: int, j: int) -> Value:
-            spin = b.mul(b.sub(turn[i][j], turn[j][i]), 0.5)
-            return _over(b, spin, b.sub(factors[j], factors[i]), magnitude)
-
-        return turned_back(q, entry)
-
-    return b.branch(b.all([b.eq(entry, 0) for entry in _flat(dq)]), of_values, of_both)
-
-
-RULES = {KnownRule.SVD: _svd, KnownRule.POLAR: _polar, KnownRule.SYM_EIG: _sym_eig}
+    spin, trace = r.T @ (dr + a @ ds.T), s.trace()
+    axial = np.array([spin[k - 1, k - 2] - spin[k - 2, k - 1] for k in range(3)], object)
+    g = np.eye(3, dtype=object) * trace - s
+    cofactors = formulas.matrix(3, lambda i, j: g[i - 2, j - 2] * g[i - 1, j - 1] - g[i - 2, j - 1] * g[i - 1, j - 2])
+    determinant = g[0] @ cofactors[0]
+    x, y, z = cofactors @ axial * where(_is_noise(determinant, abs(trace * trace * trace)), 0, 1 / determinant)
+    return r @ (ds + np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], object))

@@ -110,7 +110,7 @@ class _Sweep(Sweep):
         return list(zip(free, totals, strict=True))
 
     def custom(self, op: Custom, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
-        args, count = self.primal.map(op.args), len(op.args) - len(op.results)
+        args = self.primal.map(op.args)
         filled = [seed or const(result.type, 0) for seed, result in zip(seeds, op.results, strict=True)]
         if op.rule is KnownRule.IDENTITY:
             return [(op.args[0], filled[0])]
@@ -118,7 +118,7 @@ class _Sweep(Sweep):
         if op.rule is None:
             adjoints = self.primal.inline(op.body, args + filled)
         else:
-            adjoints = decompositions.RULES[op.rule](b, args[:count], args[count:], filled)
+            adjoints = decompositions.backward(b, op, args, filled, self.check_finite and not self.probing)
         # As in `scale`, zero seeds win over slopes that are not finite. The rest stays, for higher derivatives.
         is_unused = Formula(b, b.all([b.eq(seed, 0) for seed in filled]))
         terms = (where(is_unused & ~is_finite(adjoint), 0, adjoint).value for adjoint in vector(b, adjoints))
