@@ -32,7 +32,9 @@ class Setting:
 
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
-                patches.enter_context(mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _MANY_TERMS=4))
+                patches.enter_context(
+                    mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _OPERATIONS_PER_COPIED=0, _MANY_TERMS=4)
+                )
             if self.any_lanes:
                 costs = random.Random(0)
                 patches.enter_context(mock.patch.object(LaneChooser, "_cost", lambda *_: costs.random()))

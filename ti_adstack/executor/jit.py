@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,16 +49,24 @@ def target() -> Processor:
 
 
 def compile_module(
-    text: str, entry: str, *, helpers: Sequence[str] = (), inline_helpers: bool = True, quick: bool = False
+    text: str,
+    entry: str,
+    *,
+    helpers: Sequence[str] = (),
+    shared: Mapping[str, str] | None = None,
+    inline_helpers: bool = True,
+    quick: bool = False,
 ) -> Compiled:
     """Compiles `text`, which has no triple or data layout, for `target()`.
 
     `helpers` names the bitcode modules from csrc/ that it calls. Their maths functions are inlined if
-    `inline_helpers` is set. `quick` is for very large bodies: it skips the code generator's slowest passes.
+    `inline_helpers` is set. `shared` has the text of other functions that it calls, each of which is compiled once.
+    `quick` is for very large bodies: it skips the code generator's slowest passes.
     """
     code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, quick=quick)
     with _linking:
-        library = _load(code, (entry,), _builtins())
+        functions = [_shared(name, body, target()) for name, body in (shared or {}).items()]
+        library = _load(code, (entry,), _builtins(), *functions)
     return Compiled(library[entry], library)
 
 
@@ -179,6 +187,11 @@ def _linker() -> llvm.LLJIT:
 @functools.cache
 def _builtins() -> llvm.ResourceTracker:
     return load_helper("builtins", ("__powisf2",))
+
+
+@functools.cache
+def _shared(name: str, text: str, cpu: Processor) -> llvm.ResourceTracker:
+    return _load(_object_code(text, (name,), (), cpu), (name,))
 
 
 def _load(code: bytes, exports: Sequence[str], *dependencies: llvm.ResourceTracker) -> llvm.ResourceTracker:

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from ti_adstack.backends.llvm.emitter import Emitter
-from ti_adstack.backends.llvm.frame import Frame
-from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
+from ti_adstack.backends.llvm.lanes import Lanes
+from ti_adstack.backends.llvm.memory import MemoryEmitter
 from ti_adstack.backends.llvm.sums import Parts, by_halves, empty_part
-from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of
+from ti_adstack.backends.llvm.text import Operand, constant, element_of
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir.nodes import Op, Region, Value
 from ti_adstack.ir.ops import If, Loop
@@ -17,11 +16,7 @@ from ti_adstack.passes.transforms.sums import plain_sums
 _MOST_TILES = 12  # more would not stay in the first-level cache
 
 
-class ControlEmitter(Emitter):
-    def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes], chooser: LaneChooser) -> None:
-        super().__init__(f, frame, vectorised)
-        self.chooser = chooser
-
+class ControlEmitter(MemoryEmitter):
     @contextlib.contextmanager
     def masked(self, mask: Operand | None) -> Iterator[None]:
         outer, self.mask = self.mask, mask

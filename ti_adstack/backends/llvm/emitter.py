@@ -5,25 +5,21 @@ varying (a vector). Control flow that differs between lanes runs under a mask, a
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from ti_adstack.backends.llvm import access, arithmetic, printing
-from ti_adstack.backends.llvm.addressing import last_offset
+from ti_adstack.backends.llvm import arithmetic, printing
 from ti_adstack.backends.llvm.frame import Frame
 from ti_adstack.backends.llvm.lanes import Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
-from ti_adstack.backends.llvm.tiles import Tile
-from ti_adstack.ir.nodes import Buffer, Const, Op, Region, Space, Value
+from ti_adstack.ir.nodes import Const, Op, Region, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Print, Scalar, Store, Svd, Worker, defined_by
-from ti_adstack.ir.types import BOOL, F32, F64
+from ti_adstack.ir.ops import Atomic, Loop, Print, Scalar, Svd, Worker
+from ti_adstack.ir.types import I32, I64
 from ti_adstack.passes.analysis import flow
-
-_STAYS_IN_CACHE = 2**17  # elements
 
 
 class Emitter:
-    """Straight-line code and memory. `control` adds branches and loops."""
+    """Arithmetic. `memory` adds loads and stores, and `control` branches and loops."""
 
     def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes]) -> None:
         self.f, self.frame, self.vectorised = f, frame, vectorised
@@ -32,10 +28,8 @@ class Emitter:
         self.varying: set[Value] = set()  # linear ones too
         self.mask: Operand | None = None
         self.lanes: Lanes | None = None
-        self.tiles: dict[Op, tuple[Tile, Operand]] = {}  # with the current trip
+        self.prefetched: set[Hashable] = set()
         self.worker = constant("i32", 0)
-        self.is_alone: Operand | None = None  # whether this is the only worker; None where that is certain
-        self._bases: dict[Buffer, Operand] = {}
 
     def __getitem__(self, value: Value) -> Operand:
         if isinstance(value, Const):
@@ -67,14 +61,14 @@ class Emitter:
         self.varying = _varying_values(op, lanes.counter)
 
         def version(is_full: bool) -> Sequence[Operand]:
-            self.mask = constant("i1", 1, width)
+            self.mask, self.prefetched = constant("i1", 1, width), set()
             if not is_full:
                 self.mask = f.binary("icmp slt", sequence("i32", range(width)), f.splat(remaining, width))
             return body()
 
         if isinstance(extent, Const) and extent.value % width == 0:
             results = version(True)
-        elif lanes.is_streaming and not (isinstance(extent, Const) and extent.value < width):
+        elif lanes.is_long and lanes.is_light and not (isinstance(extent, Const) and extent.value < width):
             results = f.branch(f.binary("icmp sge", remaining, width), lambda: version(True), lambda: version(False))
         else:
             results = version(False)
@@ -105,6 +99,8 @@ class Emitter:
                 return strides[0] - strides[1]
             case Operator.MUL if isinstance(last, Const):
                 return strides[0] * last.value
+            case Operator.CAST if (last.type, op.results[0].type) == (I32, I64):
+                return strides[0]
         return None
 
     def emit_worker(self, op: Worker) -> Sequence[Operand]:
@@ -117,92 +113,6 @@ class Emitter:
     def emit_print(self, op: Print) -> Sequence[Operand]:
         printing.emit(self.f, op, [self[arg] for arg in op.args])
         return ()
-
-    # Memory
-
-    def base(self, buffer: Buffer) -> Operand:
-        if buffer not in self._bases:
-            f, element = self.f, "i8" if buffer.type is BOOL else element_of(buffer.type)
-            base = self.frame.read(f, buffer.handle, f"{element}*")
-            if buffer.space is Space.STACK:
-                capacity = self[buffer.handle.shape[0]]
-                with f.at_entry():
-                    entries = f.binary("mul", f.convert("sext", capacity, "i64"), self.lanes.width if self.lanes else 1)
-                    base = f.offset(base, f.binary("mul", entries, f.convert("sext", self.worker, "i64")))
-            self._bases[buffer] = base
-        return self._bases[buffer]
-
-    def size(self, buffer: Buffer) -> Operand:
-        if buffer.space is Space.FIELD:
-            return constant("i32", last_offset(buffer.handle) + 1)
-        size = constant("i32", 1)
-        for extent in buffer.handle.shape:
-            size = self.f.binary("mul", size, self[extent])
-        return size
-
-    def address(self, op: Op) -> access.Address:
-        index, base = op.args[0], self.base(op.buffer)
-        offset = self[index]
-        if op.buffer.space is Space.STACK and self.lanes:
-            return access.Address(
-                base, self.f.binary("mul", self.f.convert("sext", offset, "i64"), self.lanes.width), 1, None
-            )
-        address = access.Address(base, offset, None if offset.lanes else self.strides.get(index, 0), self.mask)
-        if self.lanes and self.lanes.is_streaming and address.is_contiguous and self._is_large(op.buffer):
-            access.prefetch(self.f, address, op.buffer.type.size)
-        return address
-
-    def _is_large(self, buffer: Buffer) -> bool:
-        return buffer.space is Space.ARRAY or (
-            buffer.space is Space.FIELD and last_offset(buffer.handle) > _STAYS_IN_CACHE
-        )
-
-    def operand(self, op: Op) -> Operand:
-        is_pushed = op.buffer.space is Space.STACK and self.lanes
-        value = self.vector(op.args[1]) if is_pushed else self.like(op.args[1], op.args[1])
-        return self.f.convert("zext", value, "i8") if op.buffer.type is BOOL else value
-
-    def emit_load(self, op: Load) -> Sequence[Operand]:
-        f, [result] = self.f, op.results
-        if op in self.tiles:
-            tile, trip = self.tiles[op]
-            return [f.load(tile.slot(trip), tile.lanes)]
-        address = self.address(op)
-        if op.buffer.space is Space.STACK and self.lanes:
-            value = f.load(f.offset(address.base, address.offset), self.lanes.width)
-        else:
-            value = access.load(f, address)
-        value = f.splat(value, self.lanes.width) if self.lanes and result in self.varying else value
-        return [f.binary("icmp ne", value, 0) if result.type is BOOL else value]
-
-    def emit_store(self, op: Store) -> Sequence[Operand]:
-        access.store(self.f, self.address(op), self.operand(op))
-        return ()
-
-    def emit_accumulate(self, op: Accumulate) -> Sequence[Operand]:
-        f = self.f
-        if op in self.tiles:
-            assert self.mask
-            (tile, trip), term = self.tiles[op], self.vector(op.args[1])
-            f.store(tile.slot(trip), f.select(self.mask, term, constant(term.element, 0, term.lanes)))
-            return ()
-        address, value = self.address(op), self.operand(op)
-        widened = defined_by(op.args[1], Operator.CAST)
-        if address.mask and address.stride == 0 and widened and (widened.args[0].type, op.buffer.type) == (F32, F64):
-            # The lanes are added as a tree, which loses too little in f32 to pay for widening each one.
-            value = f.convert("fpext", access.sum_of_lanes(f, self.vector(widened.args[0]), address.mask), "double")
-            address = address._replace(mask=None)
-        if op.exclusive or self.is_alone is None:
-            access.add(f, address, value)
-        else:
-            f.when(
-                self.is_alone, lambda: access.add(f, address, value), lambda: access.add_atomically(f, address, value)
-            )
-        return ()
-
-    def emit_atomic(self, op: Atomic) -> Sequence[Operand]:
-        old = access.update_atomically(self.f, self.address(op), self.operand(op), op.operation, op.buffer.type)
-        return [self.f.binary("icmp ne", old, 0) if op.buffer.type is BOOL else old]
 
 
 def _varying_values(op: Op, counter: Value) -> set[Value]:

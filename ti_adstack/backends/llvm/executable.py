@@ -42,7 +42,7 @@ class LlvmExecutable:
         chooser = LaneChooser(Intervals(Affine(self._program)), jit.target().vector_bits)
         tasks = [op for op in self._program.body.ops if op.regions]
         self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
-        self._emitter = EntryEmitter(self._lanes, chooser, deterministic)
+        self._emitter = EntryEmitter(self._lanes, chooser)
         self._workers = [task.workers for task in tasks if isinstance(task, Parallel)]
         self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
         self._launch: Callable[[Bindings], None] | None = None
@@ -66,7 +66,9 @@ class LlvmExecutable:
             inline = sum(op.operator in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
             quick = len(ops) > _LARGE_PROGRAM
             helpers = sorted(self._module.helpers)
-            self._code = jit.compile_module(self.source(), ENTRY, helpers=helpers, inline_helpers=inline, quick=quick)
+            self._code = jit.compile_module(
+                self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, quick=quick
+            )
             self._launch = self._launcher()
 
     def __call__(self, bindings: Bindings) -> None:

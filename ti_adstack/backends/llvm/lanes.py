@@ -1,9 +1,12 @@
 """Chooses which loop counter runs across the lanes of a vector, and how many lanes there are."""
 
+import functools
 import math
 from collections import Counter
 from typing import NamedTuple
 
+from ti_adstack.backends.llvm import bundles
+from ti_adstack.backends.llvm.bundles import Bundle
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Space, Value
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Print, Store, Svd
@@ -12,9 +15,11 @@ from ti_adstack.passes.analysis import accesses, dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.sums import PARTS, plain_sums
 
-WIDEST_STRIDE = 4  # that is loaded as one wide vector and shuffled
+WIDEST_STRIDE = 8  # that is loaded as one wide vector and shuffled
 _MOST_LANES = 64
-_SMALL_BODY, _MEDIUM_BODY = 160, 500  # operations; several vectors at once hide latency, but cost compile time
+# Below each of these numbers of operations the width doubles, in a body with no loop and in one with loops.
+_FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
+_STREAMING_BODY, _LONG_STREAM = 200, 4096  # operations, and iterations
 _USUAL_TRIPS = 64
 _MOST_GROUPS = 16
 
@@ -25,12 +30,15 @@ _GATHER_COST, _TILE_COST = 1.5, 0.45
 class Lanes(NamedTuple):
     counter: Value
     width: int
-    is_streaming: bool  # it does little but move consecutive elements
+    is_long: bool  # a launch may run the body very often
+    is_light: bool  # the body does little but move elements
+    bundles: dict[Op, Bundle]
 
 
 class LaneChooser:
     def __init__(self, intervals: Intervals, vector_bits: int) -> None:
         self.intervals, self.affine, self.vector_bits = intervals, intervals.affine, vector_bits
+        self._groups = functools.cache(lambda region: list(bundles.find_groups(region, self.affine)))
 
     def choose(self, task: Op) -> dict[Op, Lanes]:
         """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
@@ -62,55 +70,98 @@ class LaneChooser:
         is_alone = all(isinstance(other, Accumulate) for other in loop.nested() if other.buffer is op.buffer)
         return isinstance(op, Accumulate) and op.exclusive and is_alone
 
+    def operations(self, task: Op) -> int:
+        """About how many one iteration runs."""
+        counters = (self.affine.counters_around(op)[len(task.args) :] for op in task.nested())
+        return max(sum(math.prod(map(self._trips, inner)) for inner in counters), 1)
+
+    def likely_stride(self, op: Op, counter: Value) -> int | None:
+        return 1 if op.buffer.space is Space.STACK else self.affine.likely_stride(op.args[0], counter)
+
     def _lanes(self, op: Op, axis: int) -> Lanes:
         ops, counter = list(op.nested()), op.body.params[axis]
         floats = Counter(
             inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float
         )
         native = self.vector_bits // (64 if floats[True] > floats[False] else 32)
-        size = sum(
-            10 if inner.operator in semantics.TRANSCENDENTAL else 500 if isinstance(inner, Svd) else 1 for inner in ops
-        )
-        size += sum(30 for inner in ops if inner.buffer and self._access_cost(inner, counter, native) > native / 2)
-        width = min(native * (4 if size < _SMALL_BODY else 2 if size < _MEDIUM_BODY else 1), _MOST_LANES)
+        is_flat, most = not any(isinstance(inner, Loop) for inner in ops), self.intervals.most_trips(counter)
+        narrow = Lanes(counter, native, False, False, self._bundles(op, counter, native))
+        size = sum(self._weight(inner, narrow) for inner in ops)
+        # Several vectors at once hide the latency of a loop's carried values, but cost compile time.
+        limits = _FLAT_BODIES if is_flat else _NESTED_BODIES
+        width = min(native * 2 ** sum(size < limit for limit in limits), _MOST_LANES)
         if isinstance(op, Parallel) and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
             width = min(width, 2 * native)  # more rows at once would compete for the same sets of the cache
-        if self.vector_bits < 256:
-            width = native  # every masked access is expanded lane by lane
-        most = self.intervals.most_trips(counter)
-        if isinstance(op, Loop) and not isinstance(op.args[0], Const):
-            width = min(width, native)
-        while width > 1 and (width >= 2 * most or (width > native and most % width and most < 2 * width)):
+        if self.vector_bits < 256 or (isinstance(op, Loop) and not isinstance(op.args[0], Const)):
+            width = native  # masks would be many, or expanded lane by lane
+        width = min(
+            [
+                width,
+                *(
+                    block & -block
+                    for inner in ops
+                    if (block := self.affine.block_size(inner, counter)) >= 8 and block % 8 == 0
+                ),
+            ]
+        )
+        while width > 1 and (width >= 2 * most or (width > native and most % width and most < 4 * width)):
             width //= 2
         width = PARTS if _sums_floats(op) else width
-        is_flat = not any(isinstance(inner, Loop) for inner in ops)
-        return Lanes(counter, width, size < (_MEDIUM_BODY if is_flat else _SMALL_BODY))
+        around = (*self.affine.counters_around(op), *flow.indices_of(op))
+        is_long = math.prod(map(self.intervals.most_trips, around)) >= _LONG_STREAM
+        found = narrow.bundles if width >= native else self._bundles(op, counter, width)
+        return Lanes(counter, width, is_long, size < (_STREAMING_BODY if is_flat else _NESTED_BODIES[0]), found)
+
+    def _bundles(self, loop: Op, counter: Value, width: int) -> dict[Op, Bundle]:
+        found: dict[Op, Bundle] = {}
+        for region in (region for op in (loop, *loop.nested()) for region in op.regions):
+            for group in self._groups(region):
+                first = next(iter(group))
+                stride = self.likely_stride(first, counter)
+                span = min(width, self.vector_bits // first.buffer.type.bits, abs(stride or width))
+                for bundle in bundles.split(group, span, lambda op: self.can_tile(op, counter)):
+                    found.update(dict.fromkeys(bundle.positions, bundle))
+        return found
+
+    def _weight(self, op: Op, lanes: Lanes) -> float:
+        """What one operation adds to the code."""
+        if op.buffer:
+            return self._access_cost(op, lanes)
+        return 10 if op.operator in semantics.TRANSCENDENTAL else 500 if isinstance(op, Svd) else 1
 
     def _cost(self, task: Op, option: dict[Op, Lanes]) -> float:
-        total = 0.0
-        for op in task.nested():
-            around = self.affine.around[op]
+        @functools.cache
+        def runs(around: tuple[Op, ...]) -> tuple[Lanes | None, int]:
             lanes = next((option[outer] for outer in around if outer in option), None)
             trips = {index: self._trips(index) for outer in around for index in flow.indices_of(outer)}
-            cost = 10.0 if op.operator in semantics.TRANSCENDENTAL else 1.0
             if lanes:
                 trips[lanes.counter] = -(-trips[lanes.counter] // lanes.width)
+            return lanes, math.prod(trips.values())
+
+        total = 0.0
+        for op in task.nested():
+            lanes, count = runs(self.affine.around[op])
+            cost = 10.0 if op.operator in semantics.TRANSCENDENTAL else 1.0
+            if lanes:
                 vectors = max(lanes.width * 32 / self.vector_bits, 1)
-                cost = self._access_cost(op, lanes.counter, lanes.width) if op.buffer else cost * vectors
+                cost = self._access_cost(op, lanes) if op.buffer else cost * vectors
             elif op in option:
                 cost = 4 + 12 * len(op.results)  # summing the lanes
-            total += cost * math.prod(trips.values())
+            total += cost * count
         return total
 
-    def _access_cost(self, op: Op, counter: Value, width: int) -> float:
-        vectors = max(width * 32 / self.vector_bits, 1)
-        stride = 1 if op.buffer.space is Space.STACK else self.affine.stride(op.args[0], counter)
+    def _access_cost(self, op: Op, lanes: Lanes) -> float:
+        """Its share of its bundle's."""
+        width, stride = lanes.width, self.likely_stride(op, lanes.counter)
+        count = len(lanes.bundles[op].positions) if op in lanes.bundles else 1
+        vectors = max(width * max(op.buffer.type.bits, 32) / self.vector_bits, 1)
         if stride == 0:
-            return vectors + 10 if isinstance(op, Accumulate) else 1
+            return vectors + 2 + 8 / count if isinstance(op, (Accumulate, Atomic)) else 1
         if stride is not None and 0 < stride <= WIDEST_STRIDE and _is_plain(op):
-            vectors = max(width * max(op.buffer.type.bits, 32) / self.vector_bits, 1)
-            return vectors * (2 * stride - 1) * (2 if isinstance(op, Accumulate) else 1)
-        return width * (_TILE_COST if self.can_tile(op, counter) else _GATHER_COST)
+            return vectors * (stride / count + stride - 1) * (2 if isinstance(op, Accumulate) else 1)
+        if self.can_tile(op, lanes.counter):
+            return width * _TILE_COST
+        return width * _GATHER_COST / count + vectors * math.log2(count)
 
     def _trips(self, counter: Value) -> int:
         most = self.intervals.most_trips(counter)

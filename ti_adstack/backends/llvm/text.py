@@ -1,6 +1,7 @@
 """Writes LLVM IR as text. Pointers are typed, which every supported LLVM reads."""
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,10 @@ class Operand(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.element in ("float", "double")
+
+    @property
+    def is_all_true(self) -> bool:
+        return self == constant("i1", 1, self.lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -55,15 +60,22 @@ def constant(element: str, number: Number, lanes: int = 0) -> Operand:
 
 
 def sequence(element: str, numbers: Iterable[int]) -> Operand:
+    return _sequence(element, tuple(numbers))
+
+
+@functools.lru_cache(maxsize=1024)
+def _sequence(element: str, numbers: tuple[int, ...]) -> Operand:
     entries = [str(constant(element, number)) for number in numbers]
     return Operand(element, len(entries), f"<{', '.join(entries)}>")
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, has_masks: bool = False) -> None:
+        self.has_masks = has_masks  # whether a masked store is as fast as any other
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
         self.helpers: set[str] = set()
+        self.shared: dict[str, str] = {}  # the text of each function that is compiled apart, for all modules
 
     def __str__(self) -> str:
         declared = [text for name, text in self.declarations.items() if name not in self.functions]
@@ -127,6 +139,11 @@ class Function:
         self.lines.append(instruction)
         return Operand("void", 0, "")
 
+    def call_shared(self, function: "Function", *args: Operand) -> None:
+        if function.name not in self.module.shared:
+            self.module.shared[function.name] = str(function.module)
+        self.call(function.name, "void", 0, *args)
+
     def intrinsic(self, name: str, *args: Operand) -> Operand:
         first = args[0]
         return self.call(f"llvm.{name}.{tag(first.element, first.lanes)}", first.element, first.lanes, *args)
@@ -147,11 +164,27 @@ class Function:
         order = sequence("i32", picks)
         return self.value(a.element, order.lanes, f"shufflevector {a}, {b}, {order}")
 
+    def concatenate(self, vectors: Sequence[Operand]) -> Operand:
+        """Their number is a power of two."""
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = self.concatenate(vectors[: len(vectors) // 2]), self.concatenate(vectors[len(vectors) // 2 :])
+        return self.shuffle(low, high, range(2 * low.lanes))
+
+    def or_zero(self, a: Operand, mask: Operand) -> Operand:
+        return self.select(mask, self.splat(a, mask.lanes), constant(a.element, 0, mask.lanes))
+
     def extract(self, a: Operand, lane: Operand) -> Operand:
         return self.value(a.element, 0, f"extractelement {a}, {lane}") if a.lanes else a
 
     def bits(self, mask: Operand) -> Operand:
         return self.convert("zext", self.value(f"i{mask.lanes}", 0, f"bitcast {mask} to i{mask.lanes}"), "i64")
+
+    def first_lane(self, mask: Operand) -> Operand:
+        return self.intrinsic("cttz", self.bits(mask), constant("i1", 1))
+
+    def last_lane(self, mask: Operand) -> Operand:
+        return self.binary("sub", constant("i64", 63), self.intrinsic("ctlz", self.bits(mask), constant("i1", 1)))
 
     def any(self, mask: Operand) -> Operand:
         return self.binary("icmp ne", self.bits(mask), 0) if mask.lanes else mask
@@ -176,7 +209,14 @@ class Function:
             self._scratch[element, count, slot] = self.allocate(element, count)
         return self._scratch[element, count, slot]
 
+    def in_memory(self, vector: Operand, slot: int) -> Operand:
+        array = self.scratch(vector.element, vector.lanes, slot)
+        self.store(array, vector)
+        return array
+
     def offset(self, pointer: Operand, index: Operand | int) -> Operand:
+        if index == 0:
+            return pointer
         index = index if isinstance(index, Operand) else constant("i64", index)
         return self.value(pointer.element, index.lanes, f"getelementptr {pointer.element[:-1]}, {pointer}, {index}")
 
@@ -260,6 +300,13 @@ class Function:
             return [self.binary("add", index, step)]
 
         self.loop([start], lambda index: self.binary("icmp slt", index, end), trip)
+
+    def each_lane(self, bits: Operand, body: Callable[[Operand], object]) -> None:
+        def visit(remaining: Operand) -> list[Operand]:
+            body(self.intrinsic("cttz", remaining, constant("i1", 1)))
+            return [self.binary("and", remaining, self.binary("sub", remaining, 1))]
+
+        self.loop([bits], lambda remaining: self.binary("icmp ne", remaining, 0), visit)
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

@@ -3,6 +3,9 @@
 That turns a gather or a scatter on every trip into a few contiguous loads and shuffles.
 """
 
+import functools
+
+from ti_adstack.backends.llvm.rows import interleaved
 from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, sequence, tag
 
 _FARTHEST_PREFETCH = 2**15  # elements; what is further ahead would leave the cache before its use
@@ -30,14 +33,13 @@ class Tile:
 
     def move(self, first_trip: Operand) -> None:
         """Fill the tile from its rows, or add it to them and clear it."""
-        name = f"{'drain' if self.adds else 'fill'}_tile_{tag(self.element)}_{self.side}x{self.lanes}"
-        if name not in self.f.module.functions:
-            _define(self.f.module, name, self.element, self.side, self.lanes, self.adds)
-        self.f.call(name, "void", 0, *self.arguments, first_trip)
+        self.f.call_shared(_moving(self.element, self.side, self.lanes, self.adds), *self.arguments, first_trip)
 
 
-def _define(module: Module, name: str, element: str, side: int, lanes: int, adds: bool) -> None:
-    f = Function(module, name, [f"{element}*", f"{element}*", "i32", "i32*", "i64", "i32"], "noinline")
+@functools.cache
+def _moving(element: str, side: int, lanes: int, adds: bool) -> Function:
+    name = f"{'drain' if adds else 'fill'}_tile_{tag(element)}_{side}x{lanes}"
+    f = Function(Module(), name, [f"{element}*", f"{element}*", "i32", "i32*", "i64", "i32"])
     tile, base, size, rows, mask, first_trip = f.params
     zeros = constant(element, 0, side)
     # The hardware cannot follow so many rows at once. Short ones are fetched a whole vector of iterations ahead.
@@ -50,7 +52,7 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
             f.binary("add", f.load(f.offset(f.offset(rows, first_lane), lane)), first_trip) for lane in range(side)
         ]
         if adds:
-            for start, row in zip(starts, _transposed(f, [f.load(column, side) for column in columns]), strict=True):
+            for start, row in zip(starts, interleaved(f, [f.load(column, side) for column in columns]), strict=True):
                 # An element that got no term may belong to another thread, or lie outside the buffer.
                 touched, pointer = f.binary("fcmp une", row, 0), f.offset(base, start)
                 add_row(pointer, row, touched)
@@ -58,7 +60,7 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
             vectors = [zeros] * side
         else:
             active = f.binary("lshr", mask, first_lane)
-            vectors = _transposed(
+            vectors = interleaved(
                 f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)]
             )
         for column, vector in zip(columns, vectors, strict=True):
@@ -79,12 +81,4 @@ def _define(module: Module, name: str, element: str, side: int, lanes: int, adds
         return f.branch(f.all(inside), lambda: [f.load(pointer, side)], lambda: [f.masked_load(pointer, inside)])[0]
 
     f.count(constant("i64", 0), constant("i64", lanes), block, side)
-
-
-def _transposed(f: Function, vectors: list[Operand]) -> list[Operand]:
-    """Interleaving the two halves of the list, once for each bit of its length, transposes it."""
-    side, half = len(vectors), len(vectors) // 2
-    interleavings = [[start + k // 2 + side * (k % 2) for k in range(side)] for start in (0, half)]
-    for _ in range(side.bit_length() - 1):
-        vectors = [f.shuffle(vectors[k], vectors[k + half], picks) for k in range(half) for picks in interleavings]
-    return vectors
+    return f

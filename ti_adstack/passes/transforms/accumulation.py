@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import TRUE, Buffer, Op, Program, Space, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Op, Program, Value, const, i32
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, WarpSum, Worker
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL, F32, F64, I32
+from ti_adstack.passes.transforms.copies import CopiedRecipient
 from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler
 from ti_adstack.passes.transforms.sums import ExactSum, Sum
 
@@ -65,24 +66,30 @@ class _Scheduling(Rewriter):
         super().__init__()
         self.scheduler, self.alone, self.remaining = scheduler, alone, iter(choices)
         self.choices: dict[Buffer, Choice] = {}
-        self.copies: dict[Buffer, tuple[Buffer, Recipient]] = {}
+        self.copies: dict[Buffer, CopiedRecipient] = {}
         self.by_warp: set[Op] = set()
         self.growing: set[Buffer] = set()
+        self.worker: Value = i32(0)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op not in self.scheduler.workers:
             return super().visit(op)
         recipients = self.scheduler.recipients[op]
-        self.choices = {recipient.buffer: next(self.remaining) for recipient in recipients}
+        chosen = {recipient: next(self.remaining) for recipient in recipients}
+        self.choices = {buffer: choice for recipient, choice in chosen.items() for buffer in recipient.buffers}
         self.by_warp = self.shared_by_warps(op, recipients)
         self.growing = _growing_lists(op, recipients)
         copied = [
-            recipient for recipient in recipients if self.choices[recipient.buffer].mode in (Mode.PRIVATE, Mode.SPREAD)
+            CopiedRecipient(self.b, recipient, choice, self.scheduler)
+            for recipient, choice in chosen.items()
+            if choice.mode in (Mode.PRIVATE, Mode.SPREAD)
         ]
-        self.copies = {recipient.buffer: (self.cleared_copies(recipient), recipient) for recipient in copied}
+        self.copies = {buffer: copies for copies in copied for buffer in copies.recipient.buffers}
+        for copies in copied:
+            copies.clear()
         results = self.parallel(op) if isinstance(op, Parallel) else self.copy(op)
-        for copies, recipient in self.copies.values():
-            self.merge(copies, recipient)
+        for copies in copied:
+            copies.merge()
         self.choices, self.copies, self.growing = {}, {}, set()
         return results
 
@@ -94,7 +101,13 @@ class _Scheduling(Rewriter):
             )
         reach = max((choice.reach for choice in self.choices.values() if choice.mode is Mode.BANDED), default=None)
         like = dataclasses.replace(op, workers=self.scheduler.workers[op], reach=reach)
-        return self.b.parallel(extents, lambda *index: self.inline(op.body, index), like)
+
+        def body(*index: Value) -> Sequence[Value]:
+            if any(copies.choice.mode is Mode.PRIVATE for copies in self.copies.values()):
+                [self.worker] = self.b.op(Worker(), [], [I32])
+            return self.inline(op.body, index)
+
+        return self.b.parallel(extents, body, like)
 
     def visit_accumulate(self, op: Accumulate) -> Sequence[Value]:
         b, (*index, value), choice = self.b, self.map(op.args), self.choices.get(op.buffer)
@@ -102,37 +115,37 @@ class _Scheduling(Rewriter):
             is_atomic = (choice and choice.mode is Mode.ATOMIC) or op.buffer in self.growing
             b.accumulate(op.buffer, index, value, exclusive=not is_atomic)
             return ()
-        assert choice
-        copies, recipient = self.copies[op.buffer]
-        which, (starts, extents) = self.which_copy(choice, recipient), self.box(recipient)
-        offset = recipes.flat_index(b, [b.sub(i, start) for i, start in zip(index, starts, strict=True)], extents)
+        copies = self.copies[op.buffer]
+        which, offset, memory = self.which_copy(copies), copies.offset(op.buffer, index), copies.memory
         leads: Value = TRUE
         if op in self.by_warp:
             term = b.cast(value, F64 if value.type is F64 else F32)
             value, leads = b.op(WarpSum(), [offset, term], [term.type, BOOL])
-        is_private = choice.mode is Mode.PRIVATE
-        b.when(leads, lambda: b.accumulate(copies, [which, offset], b.cast(value, copies.type), exclusive=is_private))
+        is_private = copies.choice.mode is Mode.PRIVATE
+        b.when(leads, lambda: b.accumulate(memory, [which, offset], b.cast(value, memory.type), exclusive=is_private))
         return ()
 
-    def which_copy(self, choice: Choice, recipient: Recipient) -> Value:
-        b, task = self.b, recipient.task
+    def which_copy(self, copies: CopiedRecipient) -> Value:
+        b, task = self.b, copies.recipient.task
         if not isinstance(task, Parallel) or task in self.alone:
             return i32(0)
-        if choice.mode is Mode.PRIVATE:
-            return b.op(Worker(), [], [I32])[0]
+        if copies.choice.mode is Mode.PRIVATE:
+            return self.worker
         iteration = recipes.flat_index(b, self.map(task.body.params), self.map(task.args))
-        return b.mod(iteration, recipient.copies.number)
+        return b.mod(iteration, copies.copies.number)
 
     def shared_by_warps(self, task: Op, recipients: Sequence[Recipient]) -> set[Op]:
         """The additions that neighbouring threads are likely to make together, and to one element."""
         if not self.scheduler.machine.has_warps or not isinstance(task, Parallel) or task.cells or not task.body.params:
             return set()
         affine, lane = self.scheduler.intervals.affine, task.body.params[-1]
-        spread = (recipient for recipient in recipients if self.choices[recipient.buffer].mode is Mode.SPREAD)
-        found = {
+        spread = {b for recipient in recipients for b in recipient.buffers if self.choices[b].mode is Mode.SPREAD}
+        found: set[Op] = {
             op
-            for op in (op for recipient in spread for access in recipient.additions for op in access.ops)
-            if all(isinstance(outer, Loop) and not outer.guarded for outer in affine.around[op][1:])
+            for op in task.nested()
+            if isinstance(op, Accumulate)
+            and op.buffer in spread
+            and all(isinstance(outer, Loop) and not outer.guarded for outer in affine.around[op][1:])
             and not any(lane in affine.changes_with(i) for i in op.indices)
         }
         return found if len(found) <= _MOST_WARP_SUMS else set()
@@ -157,43 +170,3 @@ class _Scheduling(Rewriter):
         b, index, zero = self.b, self.map(op.args), const(op.buffer.type, 0)
         is_active = recipes.is_active(b, op.buffer.container, index)
         return b.branch(is_active, lambda: [b.atomic(Operator.ADD, op.buffer, index, zero)], lambda: [zero])
-
-    def box(self, recipient: Recipient) -> tuple[Sequence[Value], Sequence[Value]]:
-        """The first index and the extent on each axis, as constants where no launch could differ."""
-        intervals = self.scheduler.intervals
-        atoms = [atom for access in recipient.additions for terms in access.terms for atom in terms]
-        counters = [counter for access in recipient.additions for counter in access.counters]
-        box = recipient.box(intervals)
-        if box is None or any(map(intervals.follows_launch, [*atoms, *counters, *recipient.buffer.shape])):
-            return recipient.copies.starts, recipient.copies.extents
-        return [i32(start) for start, _ in box], [i32(end - start) for start, end in box]
-
-    def cleared_copies(self, recipient: Recipient) -> Buffer:
-        b, type = self.b, F64 if self.scheduler.machine.has_f64 else recipient.buffer.type
-        copies = Buffer(
-            f"{recipient.buffer.name}.copies",
-            type,
-            (recipient.copies.number, recipient.copies.stride),
-            Space.SCRATCH,
-        )
-
-        def clear(*index: Value) -> Sequence[Value]:
-            b.store(copies, index, const(type, 0))
-            return ()
-
-        b.parallel(copies.shape, clear, Parallel(workers=recipient.copies.workers))
-        return copies
-
-    def merge(self, copies: Buffer, recipient: Recipient) -> None:
-        b, (starts, extents) = self.b, self.box(recipient)
-
-        def element(*offsets: Value) -> Sequence[Value]:
-            flat = recipes.flat_index(b, offsets, extents)
-            [total] = b.loop(
-                recipient.copies.number, [const(copies.type, 0)], lambda k, s: [b.add(s, b.load(copies, [k, flat]))]
-            )
-            index = [b.add(offset, start) for offset, start in zip(offsets, starts, strict=True)]
-            b.accumulate(recipient.buffer, index, b.cast(total, recipient.buffer.type), exclusive=True)
-            return ()
-
-        b.parallel(extents, element, Parallel(workers=recipient.copies.workers))

@@ -2,17 +2,16 @@
 
 import dataclasses
 import enum
-import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ti_adstack.ir import semantics
-from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Value
+from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Print, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, Loop, MemoryOp, Parallel, Print, Svd
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
@@ -20,7 +19,6 @@ from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.intervals import Intervals
 
-_OPERATIONS_PER_WORKER = 150_000  # fewer take less time than waking a thread does
 _PRINTED_IN_ORDER = 512  # Taichi gives this many iterations to one thread, so their lines do not mix
 _FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
 _COPIES_ON_GPU = 63
@@ -30,6 +28,10 @@ _GUESSED_TRIPS, _GUESSED_ITERATIONS = 32, 2**16
 _MANY_TERMS = 64  # for one element, which f32 would add up badly
 _ELEMENTS_PER_ATOMIC = 8  # this many elements of a private copy are cleared and merged in the time of one atomic
 _LARGEST_COPIES = 2**26  # elements
+
+# Work is counted in operations, each one lane's share of a vector instruction.
+_OPERATIONS_PER_WORKER = 150_000  # fewer take less time than handing them to a thread does
+_OPERATIONS_PER_COPIED = 30  # to clear an element of a private copy, and to merge it on another core
 
 
 class Mode(enum.Enum):
@@ -55,11 +57,12 @@ class Choice(NamedTuple):
 
     mode: Mode
     exchanges_alone: bool
-    reach: int
+    reach: int = 0
+    is_wide: bool = False  # the copies are in f64
 
 
 class Copies(NamedTuple):
-    """The parameters that describe the private copies of a buffer."""
+    """The parameters that describe the private copies of a recipient."""
 
     number: Param
     stride: Param
@@ -77,43 +80,84 @@ class _Meeting(NamedTuple):
         return (self.a.kind is kind) + (self.b.kind is kind)
 
 
-class Recipient:
-    """One buffer that one top-level loop adds to."""
+class _Demand(NamedTuple):
+    """What one launch asks of a recipient, whatever the number of workers."""
 
-    def __init__(self, task: Op, groups: list[Access], intervals: Intervals) -> None:
-        self.task, self.buffer = task, groups[0].buffer
+    direct: Choice  # if it gets no copies
+    box: Box | None = None  # that copies would cover; None if it can have none, or has no use for them
+    elements: int = 0  # of one copy
+    terms: int = 0
+
+    @property
+    def has_many_terms(self) -> bool:
+        return self.box is not None and self.terms >= _MANY_TERMS * self.elements
+
+
+class Recipient:
+    """The buffers that one top-level loop adds to at the very same indices, as it does a vector's components."""
+
+    def __init__(self, task: Op, buffers: list[Buffer], groups: list[Access], intervals: Intervals) -> None:
+        """`groups` holds the accesses to the first buffer."""
+        self.task, self.buffers, self.buffer = task, buffers, buffers[0]
         self.additions = [access for access in groups if isinstance(access.ops[0], Accumulate)]
         axes = range(len(self.buffer.shape))
         starts, extents = ([Param(I32, f"{name}{axis}") for axis in axes] for name in ("first", "extent"))
         self.copies = Copies(Param(I32, "copies"), Param(I32, "copy_size"), starts, extents, Param(I32, "mergers"))
+        self.fixed_spans: dict[int, tuple[int, int]] = {}  # of the copies, on the axes where no launch could differ
+        self.fixed_spans = self._find_fixed_spans(intervals)
         if len(groups) > _MOST_GROUPS:
             kinds = {a.kind: accesses.whole(a.ops[0], self.buffer, intervals.affine) for a in groups}
             groups = list(kinds.values())
         pairs = (
             pair for pair in itertools.combinations_with_replacement(groups, 2) if any(a.ops[0].writes for a in pair)
         )
-        self.meetings = [
+        meetings = (
             _Meeting(a, b, self._reach(a, b, intervals))
             for a, b in pairs
             if dependence.distance(a, b, None, (), intervals)
-        ]
+        )
+        self._meetings = [m for m in meetings if m.reach is not None or m.involving(Accumulate) == 1]
+        is_repeated = any(isinstance(counter.op, Loop) for access in self.additions for counter in access.counters)
+        self._may_have_many_terms = is_repeated or sum(len(access.ops) for access in self.additions) >= _MANY_TERMS
 
     def _reach(self, a: Access, b: Access, intervals: Intervals) -> int | None:
         counters = self.task.body.params if isinstance(self.task, Parallel) else []
         apart = dependence.distances(a, b, counters, intervals) if counters else None
         return max(map(abs, apart.get(counters[0], (0, 0)))) if apart else None
 
-    def real_meetings(self, intervals: Intervals) -> list[_Meeting]:
-        box = functools.cache(lambda access: access.box(intervals))
-        return [
-            m
-            for m in self.meetings
-            if None not in (box(m.a), box(m.b)) and boxes.overlap(box(m.a), box(m.b)) is not None
-        ]
+    def demand(self, intervals: Intervals, machine: Machine) -> _Demand:
+        meetings = [m for m in self._meetings if m.a is m.b or _overlap(m.a.box(intervals), m.b.box(intervals))]
+        across = [m for m in meetings if m.reach is not None]
+        exchanges_alone = not any(m.involving(Atomic) for m in across)
+        shared = [m for m in across if m.involving(Accumulate)]
+        reach = max((m.reach or 0 for m in shared), default=0)
+        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
+        mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
+        direct = Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
+        if not (shared or self._may_have_many_terms):
+            return _Demand(direct)
+        terms = len(self.buffers) * sum(len(a.ops) * _iterations(a.counters, intervals) for a in self.additions)
+        is_read = any(m.involving(Accumulate) == 1 for m in meetings)
+        box = self._box(intervals) if self._can_copy(machine, mode) and not is_read else None
+        return _Demand(direct, box, 0 if box is None else len(self.buffers) * boxes.volume(box), terms)
 
-    def box(self, intervals: Intervals) -> Box | None:
+    def _can_copy(self, machine: Machine, mode: Mode) -> bool:
+        """Integers add up exactly, so they are copied only to spare a CPU its atomics."""
+        buffer = self.buffer
+        is_plain = buffer.type.bits >= 32 and (buffer.space is not Space.FIELD or buffer.layout is not None)
+        return not buffer.container and (buffer.type.is_float or (machine.is_cpu and is_plain and mode is Mode.ATOMIC))
+
+    def _box(self, intervals: Intervals) -> Box | None:
         found = [box for access in self.additions if (box := access.box(intervals)) is not None]
-        return boxes.hull(found) if found else None
+        return tuple(self.fixed_spans.get(axis, span) for axis, span in enumerate(boxes.hull(found))) if found else None
+
+    def _find_fixed_spans(self, intervals: Intervals) -> dict[int, tuple[int, int]]:
+        return {
+            axis: span
+            for axis, span in enumerate(self._box(intervals) or ())
+            if not intervals.follows_launch(self.buffer.shape[axis])
+            and not any(intervals.follows_launch(atom) for access in self.additions for atom in access.terms[axis])
+        }
 
 
 class Scheduler:
@@ -131,107 +175,118 @@ class Scheduler:
         choices: list[Choice] = []
         numbers: dict[Param, int] = {}
         for task in self.tasks:
-            workers = self._workers(task, intervals)
-            if self.machine.deterministic:
-                workers = self._repeatable_workers(task, intervals, workers)
-            numbers[self.workers[task]] = workers
-            choices += [self._choose(recipient, intervals, workers, numbers) for recipient in self.recipients[task]]
+            demands = {recipient: recipient.demand(intervals, self.machine) for recipient in self.recipients[task]}
+            workers = numbers[self.workers[task]] = self._workers(task, intervals, demands)
+            for recipient, demand in demands.items():
+                choice, count = self._choose(recipient, demand, workers)
+                choices.append(choice)
+                numbers.update(self._describe(recipient.copies, demand, count, workers) if count else {})
         return tuple(choices), numbers
 
-    def _choose(self, recipient: Recipient, intervals: Intervals, workers: int, numbers: dict[Param, int]) -> Choice:
-        meetings, box, machine = recipient.real_meetings(intervals), recipient.box(intervals), self.machine
-        across = [m for m in meetings if m.reach is not None]
-        exchanges_alone = not any(m.involving(Atomic) for m in across)
-        shared = [m for m in across if m.involving(Accumulate)]
-        reach = max((m.reach or 0 for m in shared), default=0)
-        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
-        mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
-        can_copy = recipient.buffer.type.is_float and not recipient.buffer.container
-        if box is not None and can_copy and not any(m.involving(Accumulate) == 1 for m in meetings):
-            is_private = machine.is_cpu or machine.deterministic
-            volume = boxes.volume(box)
-            terms = sum(len(access.ops) * _iterations(access.counters, intervals) for access in recipient.additions)
-            # An odd number, so that the first threads of the warps take turns at all of them.
-            count = workers if is_private else min(_COPIES_ON_GPU, terms // volume // _MANY_TERMS) | 1
-            is_faster = mode is Mode.ATOMIC and is_private and workers > 1
-            is_affordable = volume * count <= min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES)
-            if is_affordable and (is_faster or terms >= _MANY_TERMS * volume):
-                mode = Mode.PRIVATE if is_private else Mode.SPREAD
-                numbers.update(self._describe(recipient.copies, box, count))
-        return Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
+    def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[Choice, int]:
+        """With the number of copies."""
+        machine, (direct, box, elements, terms) = self.machine, demand
+        if box is None:
+            return direct, 0
+        is_private = machine.is_cpu or machine.deterministic
+        # An odd number, so that the first threads of the warps take turns at all of them.
+        count = workers if is_private else min(_COPIES_ON_GPU, terms // elements // _MANY_TERMS) | 1
+        is_faster = direct.mode is Mode.ATOMIC and is_private and workers > 1
+        is_more_accurate = demand.has_many_terms and recipient.buffer.type.is_float
+        if elements * count > min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES) or not (is_faster or is_more_accurate):
+            return direct, 0
+        mode = Mode.PRIVATE if is_private else Mode.SPREAD
+        return Choice(mode, direct.exchanges_alone, is_wide=is_more_accurate and machine.has_f64), count
 
-    def _describe(self, copies: Copies, box: Box, count: int) -> dict[Param, int]:
-        # Each copy starts on a cache line of its own.
-        stride = (boxes.volume(box) + 15) // 8 * 8
+    def _describe(self, copies: Copies, demand: _Demand, count: int, workers: int) -> dict[Param, int]:
+        assert demand.box is not None
+        stride = (demand.elements + 31) // 16 * 16  # no two copies share a cache line
+        # Workers that clear their own copies then find them in their caches.
+        is_shared_out = not self.machine.is_cpu or stride * count * _OPERATIONS_PER_COPIED > _OPERATIONS_PER_WORKER
+        mergers = min(workers if self.machine.is_cpu else self.machine.threads, self.machine.threads, stride * count)
         return {
             copies.number: count,
             copies.stride: stride,
-            copies.workers: min(self._workers_for(stride * count * 10, self.machine.threads), stride * count),
-            **{param: start for param, (start, _) in zip(copies.starts, box, strict=True)},
-            **{param: end - start for param, (start, end) in zip(copies.extents, box, strict=True)},
+            copies.workers: mergers if is_shared_out else 1,
+            **{param: start for param, (start, _) in zip(copies.starts, demand.box, strict=True)},
+            **{param: end - start for param, (start, end) in zip(copies.extents, demand.box, strict=True)},
         }
 
-    def _workers(self, task: Op, intervals: Intervals) -> int:
+    def _workers(self, task: Op, intervals: Intervals, demands: Mapping[Recipient, _Demand]) -> int:
         if not isinstance(task, Parallel):
             return 1
-        threads = self.machine.threads
-        if task.cells:
-            return threads  # Taichi shares these out itself
-        if self.machine.deterministic and self.machine.is_cpu:
-            threads = _FIXED_WORKERS
-        iterations = math.prod(map(intervals.most_trips, task.body.params))
-        if self.machine.is_cpu and iterations <= _PRINTED_IN_ORDER and task in self._printing:
-            return 1
-        work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
-        return max(min(self._workers_for(work, threads), iterations), 1)
-
-    def _workers_for(self, work: int, threads: int) -> int:
-        return max(min(threads, work // _OPERATIONS_PER_WORKER), 1) if self.machine.is_cpu else threads
-
-    def _repeatable_workers(self, task: Op, intervals: Intervals, workers: int) -> int:
-        """The most for which no result depends on the order of atomics."""
-
-        def is_repeatable() -> bool:
-            choices = [
-                (recipient, self._choose(recipient, intervals, workers, {})) for recipient in self.recipients[task]
-            ]
-            allowed = (Mode.OWNED,) if task.buffer else (Mode.OWNED, Mode.BANDED, Mode.PRIVATE)
-            return all(
-                c.exchanges_alone and c.mode in allowed for recipient, c in choices if recipient.buffer.type.is_float
-            )
-
-        while workers > 1 and not is_repeatable():
+        machine, workers = self.machine, self.machine.threads  # Taichi shares out active cells itself
+        if not task.cells:
+            iterations = math.prod(map(intervals.most_trips, task.body.params))
+            if machine.is_cpu and iterations <= _PRINTED_IN_ORDER and task in self._printing:
+                return 1
+            if machine.is_cpu:
+                work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
+                workers = self._workers_on_cpu(work, [d for d in demands.values() if d.direct.mode is Mode.ATOMIC])
+            workers = max(min(workers, iterations), 1)
+        while machine.deterministic and workers > 1 and not self._is_repeatable(task, demands, workers):
             workers //= 2
         return workers
 
+    def _workers_on_cpu(self, work: int, contested: Sequence[_Demand]) -> int:
+        """As many as pay for their private copies or their atomics. One alone needs neither."""
+        most = work // _OPERATIONS_PER_WORKER
+        if most < 2:
+            return 1
+        if self.machine.deterministic:  # all the copies together are to cost little, however few threads there are
+            copying = _OPERATIONS_PER_COPIED * sum(demand.elements for demand in contested)
+            return 2 ** max(min(most, _FIXED_WORKERS, work // max(2 * copying, 1)).bit_length() - 1, 0)
+        workers = min(most, self.machine.threads)
+        atomics = (_ELEMENTS_PER_ATOMIC * demand.terms // workers for demand in contested)
+        extra = sum(min(cost, demand.elements or cost) for demand, cost in zip(contested, atomics, strict=True))
+        return workers if work // workers + _OPERATIONS_PER_COPIED * extra < work else 1
+
+    def _is_repeatable(self, task: Op, demands: Mapping[Recipient, _Demand], workers: int) -> bool:
+        """Whether no result depends on the order of atomics."""
+        allowed = (Mode.OWNED,) if task.buffer else (Mode.OWNED, Mode.BANDED, Mode.PRIVATE)
+        choices = (self._choose(r, demand, workers)[0] for r, demand in demands.items() if r.buffer.type.is_float)
+        return all(choice.exchanges_alone and choice.mode in allowed for choice in choices)
+
     def _recipients(self, task: Op) -> list[Recipient]:
-        ops = [op for op in task.nested() if isinstance(op, MemoryOp)]
-        added_to = {
-            op.buffer
-            for op in ops
-            if isinstance(op, Accumulate) or (isinstance(op, Atomic) and op.operation is Operator.EXCHANGE)
-        }
-        groups: dict[Buffer, list[Access]] = defaultdict(list)
-        for access in accesses.grouped(
-            (op for op in ops if op.buffer in added_to), self.intervals.affine, self.intervals
-        ):
-            groups[access.buffer].append(access)
-        return [Recipient(task, group, self.intervals) for group in groups.values()]
+        affine, touching = self.intervals.affine, defaultdict[Buffer, list[Op]](list)
+        for op in task.nested():
+            if isinstance(op, MemoryOp):
+                touching[op.buffer].append(op)
+        alike: dict[tuple, list[Buffer]] = defaultdict(list)
+        for buffer, ops in touching.items():
+            if any(isinstance(op, Accumulate) or _is_exchange(op) for op in ops):
+                uses = Counter((type(op), *op.indices, affine.around[op][-1]) for op in ops)
+                kind = (buffer.type, buffer.shape, buffer.space, buffer.layout is None, buffer.container)
+                alike[kind, frozenset(uses.items())].append(buffer)
+        return [
+            Recipient(task, buffers, accesses.grouped(touching[buffers[0]], affine, self.intervals), self.intervals)
+            for buffers in alike.values()
+        ]
 
     def _count_operations(self, task: Op) -> Counter[tuple[Value, ...]]:
         counts: Counter[tuple[Value, ...]] = Counter()
         for op in task.nested():
-            weight = (
-                20
-                if op.operator in semantics.TRANSCENDENTAL
-                else 1000
-                if isinstance(op, Svd)
-                else 5
-                if op.buffer
-                else 1
-            )
-            counts[tuple(self.intervals.affine.counters_around(op))] += weight
+            counts[tuple(self.intervals.affine.counters_around(op))] += self._weight(op)
         return counts
+
+    def _weight(self, op: Op) -> int:
+        if isinstance(op, MemoryOp):
+            return 20 if is_scattered(op, self.intervals.affine) else 5
+        return 20 if op.operator in semantics.TRANSCENDENTAL else 1000 if isinstance(op, Svd) else 1
+
+
+def is_scattered(op: Op, affine: Affine) -> bool:
+    """Whether an index follows something else than the loops' counters, such as data."""
+    atoms = (atom for index in op.indices for atom in affine[index].terms)
+    return any(affine.changes_with(atom) and atom not in affine.changes_with(atom) for atom in atoms)
+
+
+def _is_exchange(op: Op) -> bool:
+    return isinstance(op, Atomic) and op.operation is Operator.EXCHANGE
+
+
+def _overlap(a: Box | None, b: Box | None) -> bool:
+    return a is not None and b is not None and boxes.overlap(a, b) is not None
 
 
 def _iterations(counters: Sequence[Value], intervals: Intervals) -> int:
@@ -239,6 +294,6 @@ def _iterations(counters: Sequence[Value], intervals: Intervals) -> int:
         assert counter.op
         most = intervals.most_trips(counter)
         guess = _GUESSED_ITERATIONS if isinstance(counter.op, Parallel) else _GUESSED_TRIPS
-        return most if intervals.is_counted(counter) or most < 2**12 else guess
+        return most if most < 2**12 or intervals.is_counted(counter) else guess
 
     return math.prod(map(estimate, counters))
