@@ -217,3 +217,30 @@ def test_check_finite_says_where_factors_cannot_be_followed():
     u.grad.from_numpy(u.to_numpy())
     with pytest.raises(NotFiniteError, match="stored in dense fields"):
         decompose.grad(u, sigma)
+
+
+def test_gradcheck_near_the_identity_passes_what_is_right_and_not_what_is_wrong():
+    a = filled([[[1, 2e-6], [-1e-6, 1]], [[1, 1e-4], [0, 1 + 1e-4]]], element_rank=2)
+    u, sigma, v = (filled(np.zeros((2, 2, 2)), element_rank=2) for _ in range(3))
+    loss, cut, mix = scalar(), filled(0, needs_grad=False), ti.Matrix(MIX[:2, :2].tolist())
+
+    @ti.kernel
+    def decompose():
+        for i in a:
+            u[i], sigma[i], v[i] = ti.svd(a[i])
+
+    @ti.kernel
+    def recombine(leak: ti.f64):
+        for i in a:
+            cut[None] = sigma[0][0, 0] * sigma[0][1, 1]
+            loss[None] += (clamped(u[i], sigma[i], v[i]) * mix).sum() + leak * cut[None]
+
+    def both(leak):
+        decompose()
+        recombine(leak)
+
+    ti_adstack.gradcheck(both, 0, loss=loss)
+    with pytest.raises(ti_adstack.AdstackError, match="the gradient is"):
+        ti_adstack.gradcheck(both, 0.1, loss=loss)
+    decompose()
+    assert "split" not in str(ti_adstack.gradcheck(recombine, 0, loss=loss))

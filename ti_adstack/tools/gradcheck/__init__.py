@@ -98,10 +98,18 @@ def _check(
         raise GradcheckError("the forward pass gives a NaN or an infinity.", where, fix)
     _require_finite_gradients(runner, calls, sources, claims, where)
 
-    resolutions = {}
+    resolutions, rough_ladder = {}, _LADDERS[min(narrowest.bits, 32)]
+    rough_ladder = rough_ladder._replace(longest=step or rough_ladder.longest)
     for source in sources:
         search = Search(prober, source, rtol, random)
-        if probe := search.find_mismatch():
+        probe = search.find_mismatch()
+        if probe and runner.decomposition_error:
+            # Short steps see the errors of Taichi's decompositions, which have slopes of their own.
+            rough = Prober(runner, claims, rough_ladder, max(epsilon, runner.decomposition_error), is_rough=True)
+            search = Search(rough, source, max(rtol, _TOLERANCES[32]), random)
+            probe = search.find_mismatch()
+            search.resolution = max(search.resolution, search.rtol)
+        if probe:
             raise findings.mismatch(runner, calls, source, probe, where)
         if not search.is_idle:
             resolutions[source.store] = search.resolution

@@ -34,9 +34,10 @@ class Probe(NamedTuple):
 
 
 class Prober:
-    def __init__(self, runner: Runner, claims: Claims, ladder: Ladder, epsilon: float) -> None:
+    def __init__(self, runner: Runner, claims: Claims, ladder: Ladder, epsilon: float, is_rough: bool = False) -> None:
+        """If `is_rough`, the errors of each call are taken to reach the result, however small that is."""
         self.runner, self.claims, self.ladder = runner, claims, ladder
-        self._epsilon = epsilon
+        self._epsilon, self._is_rough = epsilon, is_rough
         self._unmoved: dict[int, tuple[np.ndarray, float]] = {}  # by term: its values, and its largest product
         self.is_finite = bool(np.isfinite(self._measure({})[1][0]))
 
@@ -103,6 +104,8 @@ class Prober:
         if len(self.runner.run(Sums(), inputs)) != count:
             sums[1:] = np.nan
         add(0, 1, claims.outputs)
+        if self._is_rough:
+            squares[0] = squares.sum()
         return sums, self._epsilon * np.sqrt(squares)
 
 

@@ -10,9 +10,10 @@ import taichi as ti
 from ti_adstack.errors import AdstackError, Location
 from ti_adstack.host import kernels, observation
 from ti_adstack.ir.nodes import Buffer
-from ti_adstack.ir.ops import Atomic, Load
+from ti_adstack.ir.ops import Atomic, Custom, KnownRule, Load
 from ti_adstack.ir.types import Type
 from ti_adstack.passes.analysis import boxes
+from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.runtime.dispatch import dispatcher
 from ti_adstack.runtime.instance import Instance
@@ -20,6 +21,8 @@ from ti_adstack.runtime.launch import Launch, Seeds
 from ti_adstack.runtime.stores import Store
 from ti_adstack.runtime.tape.regions import Region
 from ti_adstack.tools.gradcheck.memory import Memory
+
+_DECOMPOSITIONS = (KnownRule.SVD, KnownRule.POLAR, KnownRule.SYM_EIG)
 
 
 @dataclasses.dataclass
@@ -49,6 +52,7 @@ class Runner:
     def __init__(self, function: Callable[[], Any], memory: Memory, loss: Store | None) -> None:
         self.function, self.memory, self.loss = function, memory, loss
         self.types: set[Type] = set()  # in which gradients are computed
+        self.decomposition_error = 0.0  # of the roughest that a gradient passes through
         self.kernels: set[Any] = set()
         self.count = 0
         self._calls: list[Call] = []
@@ -115,8 +119,17 @@ class Runner:
             (Runner,), lambda: {op.buffer for op in model.activity.around if isinstance(op, (Load, Atomic))}
         )
         self.types |= launch.case.remember((Type,), lambda: {value.type for value in model.activity.useful})
+        error = launch.case.remember((Activity,), _decomposition_error, model.activity)
+        self.decomposition_error = max(self.decomposition_error, error)
         reads, writes = (
             [(buffer, self.memory.meet(buffer, launch.array_of(buffer), may_change), box) for buffer, box, _ in parts]
             for parts, may_change in ((footprint.reads, False), (footprint.writes, True))
         )
         return [(store, box) for buffer, store, box in reads if buffer in loaded], [part[1:] for part in writes]
+
+
+def _decomposition_error(activity: Activity) -> float:
+    """Taichi's 2x2 SVD takes a shear below 1e-5 for none. Near repeated values, the rest are no better than f32."""
+    found = [op for op in activity.ops if isinstance(op, Custom) and op.rule in _DECOMPOSITIONS]
+    is_rough = any(op.rule is KnownRule.SVD and len(op.args) - len(op.results) == 4 for op in found)
+    return 1e-5 if is_rough else 4e-7 if found else 0.0

@@ -39,7 +39,7 @@ def find_inputs(runner: Runner, calls: list[Call]) -> list[Input]:
     memory = runner.memory
     memory.restore()
     stores = [store for store in dict.fromkeys(s for call in calls for s in call.reads) if store in memory.gradients]
-    values = {store: memory.read(store) for store in stores if store is not runner.loss}
+    values = {store: memory.read(store) for store in stores if store is not runner.loss and not store.buffer.is_hidden}
     scales = {store: _scales(array) for store, array in values.items()}
     nudged, is_read = {}, {store: np.zeros(array.shape, bool) for store, array in values.items()}
     for store, array in values.items():
