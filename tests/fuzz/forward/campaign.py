@@ -63,8 +63,11 @@ class Checker:
 
     def shrunk(self, source, config, backend, seconds):
         def still_fails(candidate):
+            # Only whole lines may go: a simpler expression could lose what keeps it defined.
             try:
-                return self.failure(candidate, config, [backend])
+                return set(candidate.splitlines()) <= set(source.splitlines()) and self.failure(
+                    candidate, config, [backend]
+                )
             except StockFailsError:
                 return False
 

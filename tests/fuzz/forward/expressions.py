@@ -106,7 +106,7 @@ class Expressions:
             (3, shift),
             (4, division),
             (5, lambda: f"ti.{pick(NUMBERS)}({x()})"),
-            (1, lambda: f"ti.u1({x()})"),
+            (1, lambda: f"ti.i8(ti.u1({x()}))"),  # stock skips the cast to u1 before one to u8
             (3, from_float),
             (2, lambda: f"({pick('-~')}{x()})"),
             (1, lambda: f"ti.abs(ti.{pick(('i32', 'i64'))}({x()}) | 1)"),

@@ -33,7 +33,7 @@ class _Statements(Expressions):
         # Outside the parallel loops, `i` is an ordinary local.
         prologue = [f"i = n + {self.dice.below(SIZE - 8)}", *self.block(scope, 0, self.dice.below(3), False)]
         shared = Scope([], [], [], [*scope.constants, *scope.integers])
-        tally = f"tally = ti.{pick(NUMBERS[4:])}({self.operand(shared, 0)})"
+        tally = f"tally = ti.{pick(NUMBERS[4:])}({self.integer(shared, 0)})"
         loops = [line for _ in range(pick((1, 1, 2))) for line in self.top_level_loop(shared)]
         returned = pick((*INTEGERS, "f32", "f64"))
         value = self.float(scope, 1) if returned[0] == "f" else f"tally + {self.integer(scope, 1)}"
