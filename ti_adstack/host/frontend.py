@@ -1,6 +1,7 @@
 """Runs Taichi's front end on a kernel with the recorder listening."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
         listen(recorder, patches)
         derivatives.listen(recorder, patches)
         _remember_quotations(patches)
+        # Taichi finds and tokenises a function's source again at every call.
+        patches.replace(kernel_impl, "getsourcelines", functools.cache(kernel_impl.getsourcelines))
         if inline_real_functions:
             Inliner().attach(patches)
         yield recorder.trace
