@@ -50,3 +50,20 @@ def test_what_taichi_would_reject_is_left_to_it(installed, function, reason):
     construct, where = frontend.capture(ti.kernel(function)._primal, (1.0,)).left_to_taichi
     assert reason in construct
     assert where.line == function.__code__.co_firstlineno + 1
+
+
+@pytest.mark.cpu_only
+def test_a_short_racing_loop_runs_in_order_as_on_stock(start, backend):
+    start(forward="always", backend=backend)
+
+    @ti.kernel
+    def race(keys: ti.types.ndarray(), counts: ti.types.ndarray(), sums: ti.types.ndarray()):
+        for i in keys:
+            counts[keys[i]] = counts[keys[i]] + 1
+        for i in range(1, 100):
+            sums[i] += sums[i - 1]
+
+    keys, counts, sums = np.arange(100, dtype=np.int32) % 3, np.zeros(3, np.int32), np.ones(100, np.int32)
+    race(keys, counts, sums)
+    assert counts.tolist() == [34, 33, 33]
+    assert sums.tolist() == list(range(1, 101))

@@ -8,7 +8,7 @@ from ti_adstack.ir import recipes, types
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Const, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.types import BOOL, F32, F64
+from ti_adstack.ir.types import BOOL, F32, F64, I32
 
 _RENAMED = {
     "bit_and": Operator.AND,
@@ -87,11 +87,14 @@ class Arithmetic:
         b = self.b
         if self.source.debug:
             debugging.check_shift(b, x, count)
-        if node.operation == "bit_shr" and x.type.is_signed:
-            unsigned = types.integer(x.type.bits, signed=False)
-            return b.cast(b.shr(b.cast(x, unsigned), b.cast(count, unsigned)), x.type)
-        operator = Operator.SHL if node.operation == "bit_shl" else Operator.SHR
-        return self.binary(operator, x, b.cast(count, x.type), node.quotation)
+        operator, count = Operator.SHL if node.operation == "bit_shl" else Operator.SHR, b.cast(count, x.type)
+        if node.quotation:
+            debugging.report_overflow(b, operator, x, count, node.quotation)
+        is_logical = node.operation == "bit_shr" and x.type.is_signed
+        shifted = b.cast(x, types.integer(x.type.bits, signed=False)) if is_logical else x
+        # Processors shift 8 and 16 bits as 32, so a count past the width shifts everything out.
+        shifted = b.cast(shifted, I32) if x.type.bits < 32 else shifted
+        return b.cast(b(operator, shifted, b.cast(count, shifted.type)), x.type)
 
     def _power(self, base: Value, exponent: Value) -> Value:
         if exponent.type.is_float:

@@ -128,6 +128,7 @@ class Parallel(Op):
     workers: Param | None = None  # how many share out the iterations
     reach: int | None = None  # iterations this close on the first axis must not run at once on different workers
     exact: bool = False  # its sums must not depend on the order of the terms
+    in_order: bool = False  # each worker must finish one iteration before it begins the next
 
     def __post_init__(self) -> None:
         self.buffer = self.cells.structure if self.cells else None

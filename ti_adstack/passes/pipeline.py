@@ -30,6 +30,7 @@ from ti_adstack.passes.transforms.atomics import resolve_atomics
 from ti_adstack.passes.transforms.cleanup import remove_dead_code, simplify
 from ti_adstack.passes.transforms.inductions import close_inductions
 from ti_adstack.passes.transforms.invariants import hoist_loads
+from ti_adstack.passes.transforms.ordering import keep_order
 from ti_adstack.passes.transforms.promotion import promote_elements
 from ti_adstack.passes.transforms.race_checks import check_races
 from ti_adstack.passes.transforms.randomness import seed_draws
@@ -95,6 +96,7 @@ PIPELINE = [
     _plain("promote elements", promote_elements, lambda job: not job.check_bounds),
     _plain("seed random draws", seed_draws),
     _plain("read results back", read_results_back, lambda job: job.uses_own_adjoint),
+    _plain("keep iterations in order", keep_order),
     _plain("order sums", order_sums),
     _plain("verify", verify),
 ]

@@ -42,13 +42,11 @@ class LaneChooser:
 
     def choose(self, task: Op) -> dict[Op, Lanes]:
         """By loop: the parallel one itself, or the innermost ones that are maps and sums."""
-        if any(isinstance(op, Print) for op in task.nested()):
-            return {}  # lanes would shuffle its lines
         loops = [op for op in (task, *task.nested()) if isinstance(op, Loop)]
         options: list[dict[Op, Lanes]] = [
             {loop: lanes for loop in loops if self._is_map_or_sum(loop) and (lanes := self._lanes(loop, 0)).width > 1}
         ]
-        if isinstance(task, Parallel):
+        if isinstance(task, Parallel) and not task.in_order:
             options += [{task: self._lanes(task, axis)} for axis in range(len(task.args))]
         return min(reversed(options), key=lambda option: self._cost(task, option))
 
@@ -171,7 +169,7 @@ class LaneChooser:
     def _is_map_or_sum(self, loop: Loop) -> bool:
         ops = list(loop.nested())
         if loop.guarded or any(
-            isinstance(op, (Loop, Atomic)) or (op.buffer and op.buffer.space is Space.STACK) for op in ops
+            isinstance(op, (Loop, Atomic, Print)) or (op.buffer and op.buffer.space is Space.STACK) for op in ops
         ):
             return False
         if len(plain_sums(loop)) < len(loop.results) or (_sums_floats(loop) and not loop.interleaved):

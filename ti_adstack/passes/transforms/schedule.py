@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Loop, MemoryOp, Parallel, Print, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, Loop, MemoryOp, Parallel, Svd
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
@@ -19,7 +19,7 @@ from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.intervals import Intervals
 
-_PRINTED_IN_ORDER = 512  # Taichi gives this many iterations to one thread, so their lines do not mix
+_RUN_IN_ORDER = 512  # Taichi gives this many iterations to one thread
 _FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
 _COPIES_ON_GPU = 63
 _WIDEST_BAND = 16
@@ -167,7 +167,6 @@ class Scheduler:
         self.tasks = [op for op in program.body.ops if op.regions]
         self.workers = {task: Param(I32, "workers") for task in self.tasks}
         self.recipients = {task: self._recipients(task) for task in self.tasks}
-        self._printing = {task for task in self.tasks if any(isinstance(op, Print) for op in task.nested())}
         self._work = {task: self._count_operations(task) for task in self.tasks}
 
     def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
@@ -218,7 +217,7 @@ class Scheduler:
         machine, workers = self.machine, self.machine.threads  # Taichi shares out active cells itself
         if not task.cells:
             iterations = math.prod(map(intervals.most_trips, task.body.params))
-            if machine.is_cpu and iterations <= _PRINTED_IN_ORDER and task in self._printing:
+            if machine.is_cpu and task.in_order and iterations <= _RUN_IN_ORDER:
                 return 1
             if machine.is_cpu:
                 work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
