@@ -70,7 +70,10 @@ class Builder:
 
     def __call__(self, operator: Operator, *operands: Value | Number, type: Type | None = None) -> Value:
         """A scalar operation. Python numbers take the type of the other operands."""
-        like = next((x.type for x in reversed(operands) if isinstance(x, Value)), I32)
+        like = I32
+        for x in operands:
+            if isinstance(x, Value):
+                like = x.type
         args = [x if isinstance(x, Value) else const(like, x) for x in operands]
         if operator in semantics.COMMUTATIVE and isinstance(args[0], Const):
             args.reverse()
@@ -146,10 +149,12 @@ class Builder:
         key = (operator, type, frozenset(args) if operator in semantics.COMMUTATIVE else tuple(args))
         if known := self._computed(key):
             return known[0]
-        depth = self.depth
+        depth = len(self._scopes) - 1
         if can_speculate(operator, args):
-            ready = max(arg.depth for arg in args)
-            depth = next((d for d in range(ready, depth) if self._scopes[d + 1].owner is Loop), depth)
+            for outer in range(max([arg.depth for arg in args]), depth):
+                if self._scopes[outer + 1].owner is Loop:
+                    depth = outer
+                    break
         results = self._scopes[depth].computed[key] = self._place(depth, Scalar(operator), args, [type])
         return results[0]
 

@@ -1,5 +1,6 @@
 """Constant folding and algebraic identities, applied as each operation is built."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +16,16 @@ Emit = Callable[..., Value]
 
 def fold(emit: Emit, operator: Operator, args: Sequence[Value], type: Type) -> Value | None:
     """A simpler value equal to the operation, if there is one. Constants come last in commutative operations."""
-    numbers = [arg.value for arg in args if isinstance(arg, Const)]
-    if len(numbers) == len(args):
-        return const(type, semantics.evaluate(operator, args[-1].type, type, numbers))
-    rule = _RULES.get(operator)
-    return rule(emit, type, *args) if rule else None
+    for arg in args:
+        if not isinstance(arg, Const):
+            rule = _RULES.get(operator)
+            return rule(emit, type, *args) if rule else None
+    return _folded(operator, type, *args)
+
+
+@functools.lru_cache(maxsize=4096)  # unrolled code asks for the same few again and again
+def _folded(operator: Operator, type: Type, *args: Const) -> Const:
+    return const(type, semantics.evaluate(operator, args[-1].type, type, [arg.value for arg in args]))
 
 
 def _number(value: Value) -> Any:

@@ -47,6 +47,11 @@ def const(type: Type, value: Number) -> Const:
     """Constants are interned, so that `is` compares them."""
     if type.is_float:
         return _interned(type, float(type.numpy.type(value)).hex())
+    return _wrapped(type, value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _wrapped(type: Type, value: Number) -> Const:
     low, high = type.range
     return _interned(type, (int(value) - low) % (high - low + 1) + low)
 
