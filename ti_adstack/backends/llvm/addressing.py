@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Value, const, i32
+from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Space, Value, const, i32
 from ti_adstack.ir.ops import Load, MemoryOp
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32, I64
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
+
+_STAYS_IN_CACHE = 2**17  # elements
 
 
 def flatten_addresses(program: Program) -> Program:
@@ -19,6 +21,11 @@ def flatten_addresses(program: Program) -> Program:
 def last_offset(field: Buffer) -> int:
     extents = [extent.value for extent in field.shape if isinstance(extent, Const)]
     return sum(((d.modulus or -(-extents[d.axis] // d.divisor)) - 1) * d.stride for d in field.layout or ())
+
+
+def is_large(flat: Buffer) -> bool:
+    """Whether it may be too large to stay in a core's own cache."""
+    return flat.space is Space.ARRAY or (flat.space is Space.FIELD and last_offset(flat.handle) > _STAYS_IN_CACHE)
 
 
 class _Flattening(Rewriter):

@@ -4,28 +4,29 @@ In vector code a value is uniform (one scalar for all lanes), linear (the scalar
 varying (a vector). Control flow that differs between lanes runs under a mask, and is skipped when the mask is empty.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from ti_adstack.backends.llvm import arithmetic, printing
 from ti_adstack.backends.llvm.frame import Frame
-from ti_adstack.backends.llvm.lanes import Lanes
+from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
-from ti_adstack.ir.nodes import Const, Op, Region, Space, Value
+from ti_adstack.backends.llvm.uniformity import find_uniformity
+from ti_adstack.ir.nodes import Const, Op, Region, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Atomic, Loop, Print, Scalar, Svd, Worker
+from ti_adstack.ir.ops import Print, Scalar, Svd, Worker
 from ti_adstack.ir.types import I32, I64
-from ti_adstack.passes.analysis import flow
 
 
 class Emitter:
     """Arithmetic. `memory` adds loads and stores, and `control` branches and loops."""
 
-    def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes]) -> None:
-        self.f, self.frame, self.vectorised = f, frame, vectorised
+    def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes], chooser: LaneChooser) -> None:
+        self.f, self.frame, self.vectorised, self.chooser = f, frame, vectorised, chooser
         self.values: dict[Value, Operand] = {}
         self.strides: dict[Value, int] = {}  # of linear values
         self.varying: set[Value] = set()  # linear ones too
+        self.blocks: set[Value] = set()
+        self.places: set[Value] = set()
         self.mask: Operand | None = None
         self.lanes: Lanes | None = None
         self.prefetched: set[Hashable] = set()
@@ -58,7 +59,7 @@ class Emitter:
         """
         f, width, extent = self.f, lanes.width, op.args[lanes.counter.index]
         self.lanes, self.values[lanes.counter], self.strides[lanes.counter] = lanes, first, 1
-        self.varying = _varying_values(op, lanes.counter)
+        self.varying, self.blocks, self.places = find_uniformity(op, lanes.counter, width, self.chooser.affine)
 
         def version(is_full: bool) -> Sequence[Operand]:
             self.mask, self.prefetched = constant("i1", 1, width), set()
@@ -82,6 +83,9 @@ class Emitter:
 
     def scalar(self, op: Scalar) -> Operand:
         [result] = op.results
+        if result in self.blocks or result in self.places:
+            self.strides[result] = int(result in self.places)
+            return arithmetic.emit(self.f, op, [self.f.extract(self[arg], constant("i32", 0)) for arg in op.args])
         if result in self.varying:
             if (stride := self._stride(op)) is None:
                 return arithmetic.emit(self.f, op, [self.vector(arg) for arg in op.args])
@@ -113,19 +117,3 @@ class Emitter:
     def emit_print(self, op: Print) -> Sequence[Operand]:
         printing.emit(self.f, op, [self[arg] for arg in op.args])
         return ()
-
-
-def _varying_values(op: Op, counter: Value) -> set[Value]:
-    """Those that can differ between lanes when `counter` does."""
-    users: dict[Value, list[Value]] = defaultdict(list)
-    start = [counter, *op.body.params[1:]] if isinstance(op, Loop) else [counter]
-    for inner in op.nested():
-        if isinstance(inner, Atomic) or (inner.buffer and inner.buffer.space is Space.STACK):
-            start += inner.results
-        for value in flow.defined_values(inner):
-            for source in flow.sources(value):
-                users[source].append(value)
-        if isinstance(inner, Loop):
-            for param, result in zip(inner.body.params[1:], inner.results, strict=True):
-                users[result].append(param)
-    return flow.closure(start, users.__getitem__)

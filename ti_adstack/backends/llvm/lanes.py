@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ti_adstack.backends.llvm import bundles
+from ti_adstack.backends.llvm.addressing import is_large
 from ti_adstack.backends.llvm.bundles import Bundle
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Space, Value
@@ -19,7 +20,7 @@ WIDEST_STRIDE = 8  # that is loaded as one wide vector and shuffled
 _MOST_LANES = 64
 # Below each of these numbers of operations the width doubles, in a body with no loop and in one with loops.
 _FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
-_STREAMING_BODY, _LONG_STREAM = 200, 4096  # operations, and iterations
+_LIGHT_BODY, _LONG_STREAM = 200, 4096  # operations, and iterations
 _USUAL_TRIPS = 64
 _MOST_GROUPS = 16
 
@@ -30,7 +31,7 @@ _GATHER_COST, _TILE_COST = 1.5, 0.45
 class Lanes(NamedTuple):
     counter: Value
     width: int
-    is_long: bool  # a launch may run the body very often
+    is_long: bool  # a launch may run the body very often, and through much memory
     is_light: bool  # the body does little but move elements
     bundles: dict[Op, Bundle]
 
@@ -82,33 +83,32 @@ class LaneChooser:
             inner.results[0].type is F64 for inner in ops if inner.results and inner.results[0].type.is_float
         )
         native = self.vector_bits // (64 if floats[True] > floats[False] else 32)
-        is_flat, most = not any(isinstance(inner, Loop) for inner in ops), self.intervals.most_trips(counter)
         narrow = Lanes(counter, native, False, False, self._bundles(op, counter, native))
         size = sum(self._weight(inner, narrow) for inner in ops)
-        # Several vectors at once hide the latency of a loop's carried values, but cost compile time.
-        limits = _FLAT_BODIES if is_flat else _NESTED_BODIES
-        width = min(native * 2 ** sum(size < limit for limit in limits), _MOST_LANES)
+        runs = math.prod(map(self.intervals.most_trips, (*self.affine.counters_around(op), *flow.indices_of(op))))
+        is_long = runs >= _LONG_STREAM and any(inner.buffer and is_large(inner.buffer) for inner in ops)
+        is_flat = not any(isinstance(inner, Loop) for inner in ops)
+        # Several vectors at once hide the latency of what a loop carries, or its overhead, but cost compile time.
+        limits = _NESTED_BODIES if not is_flat else _FLAT_BODIES if is_long else ()
+        width = self._width(op, counter, native, native * 2 ** sum(size < limit for limit in limits))
+        found = narrow.bundles if width >= native else self._bundles(op, counter, width)
+        return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)
+
+    def _width(self, op: Op, counter: Value, native: int, wanted: int) -> int:
+        if _sums_floats(op):
+            return PARTS
+        ops, most, width = list(op.nested()), self.intervals.most_trips(counter), min(wanted, _MOST_LANES)
         if isinstance(op, Parallel) and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
             width = min(width, 2 * native)  # more rows at once would compete for the same sets of the cache
         if self.vector_bits < 256 or (isinstance(op, Loop) and not isinstance(op.args[0], Const)):
-            width = native  # masks would be many, or expanded lane by lane
-        width = min(
-            [
-                width,
-                *(
-                    block & -block
-                    for inner in ops
-                    if (block := self.affine.block_size(inner, counter)) >= 8 and block % 8 == 0
-                ),
-            ]
-        )
+            width = native  # masks would be expanded lane by lane, or mostly empty
+        if any(inner.buffer and inner.buffer.space is Space.SCRATCH and not inner.writes for inner in ops):
+            width = native  # it merges copies, in few trips
+        for block in (self.affine.block_size(inner, counter) for inner in ops):
+            width = math.gcd(width, block) if block % 8 == 0 else width  # a vector is to lie within one block
         while width > 1 and (width >= 2 * most or (width > native and most % width and most < 4 * width)):
             width //= 2
-        width = PARTS if _sums_floats(op) else width
-        around = (*self.affine.counters_around(op), *flow.indices_of(op))
-        is_long = math.prod(map(self.intervals.most_trips, around)) >= _LONG_STREAM
-        found = narrow.bundles if width >= native else self._bundles(op, counter, width)
-        return Lanes(counter, width, is_long, size < (_STREAMING_BODY if is_flat else _NESTED_BODIES[0]), found)
+        return width
 
     def _bundles(self, loop: Op, counter: Value, width: int) -> dict[Op, Bundle]:
         found: dict[Op, Bundle] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ti_adstack.backends.llvm import access, atomics
 from ti_adstack.backends.llvm.access import Address
-from ti_adstack.backends.llvm.addressing import last_offset
+from ti_adstack.backends.llvm.addressing import is_large, last_offset
 from ti_adstack.backends.llvm.bundles import Bundle, site_of
 from ti_adstack.backends.llvm.emitter import Emitter
 from ti_adstack.backends.llvm.frame import Frame
@@ -17,13 +17,10 @@ from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Store, defined_by
 from ti_adstack.ir.types import BOOL, F32, F64
 
-_STAYS_IN_CACHE = 2**17  # elements
-
 
 class MemoryEmitter(Emitter):
     def __init__(self, f: Function, frame: Frame, vectorised: Mapping[Op, Lanes], chooser: LaneChooser) -> None:
-        super().__init__(f, frame, vectorised)
-        self.chooser = chooser
+        super().__init__(f, frame, vectorised, chooser)
         self.tiles: dict[Op, tuple[Tile, Operand]] = {}  # with the current trip
         self.is_alone = constant("i1", 1)  # whether this is the only worker
         self._bases: dict[Buffer, Operand] = {}
@@ -131,7 +128,7 @@ class MemoryEmitter(Emitter):
         """Each stream of a large buffer, once for each version of the body."""
         assert self.lanes
         affine, size = self.chooser.affine, op.buffer.type.size
-        if not (address.stride and 0 < address.stride * size <= 2 * access.CACHE_LINE and _is_large(op.buffer)):
+        if not (address.stride and 0 < address.stride * size <= 2 * access.CACHE_LINE and is_large(op.buffer)):
             return
         site = site_of(op, affine)
         stream = site and (site.origin, site.position * size // (4 * access.CACHE_LINE))
@@ -162,10 +159,6 @@ class MemoryEmitter(Emitter):
         elif self.mask and value.lanes:  # it came in a bundle whose leader's offset only seemed to vary
             value = self.f.extract(value, self.f.first_lane(self.mask))
         return self.f.binary("icmp ne", value, 0) if op.buffer.type is BOOL else value
-
-
-def _is_large(buffer: Buffer) -> bool:
-    return buffer.space is Space.ARRAY or (buffer.space is Space.FIELD and last_offset(buffer.handle) > _STAYS_IN_CACHE)
 
 
 def _before_widening(terms: list[Value]) -> list[Value]:

@@ -26,15 +26,18 @@ def scatter(f: Function, base: Operand, offsets: Operand, mask: Operand, columns
     memory = f.scratch(element, padded(positions[-1] + 1) * lanes, 1)
     for position, column in columns.items():
         f.store(f.offset(memory, position * lanes), column)
-    function = _scattering(element, offsets.element, lanes, positions, cell, f.module.has_masks)
+    function = _scattering(element, offsets.element, lanes, positions, cell, f.module.vector_bits >= 512)
     f.call_shared(function, memory, base, f.in_memory(offsets, 0), f.bits(mask))
 
 
 def sum_of_rows(f: Function, columns: Columns) -> Operand:
     """One row. Each shuffle serves two columns, until all are in one vector."""
     element, lanes, _ = next(iter(columns.values()))
-    count, zeros = padded(max(columns) + 1), constant(element, 0, lanes)
-    vectors = [columns.get(position, zeros) for position in range(count)]
+    count = padded(max(columns) + 1)
+    vectors = [columns.get(position, constant(element, 0, lanes)) for position in range(count)]
+    while lanes > max(count, f.module.vector_bits // 32) or (lanes > count == 1):
+        lanes //= 2
+        vectors = [f.add(*(f.shuffle(v, v, range(start, start + lanes)) for start in (0, lanes))) for v in vectors]
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [f.add(*(f.shuffle(a, b, range(k, 2 * lanes, 2)) for k in (0, 1))) for a, b in pairs]

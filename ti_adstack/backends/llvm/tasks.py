@@ -21,9 +21,7 @@ _TASK = "void (i8*, i32)*"
 
 class EntryEmitter(ControlEmitter):
     def __init__(self, vectorised: Mapping[Op, Lanes], chooser: LaneChooser) -> None:
-        super().__init__(
-            Function(Module(has_masks=chooser.vector_bits >= 512), ENTRY, ["i8*"]), Frame(), vectorised, chooser
-        )
+        super().__init__(Function(Module(chooser.vector_bits), ENTRY, ["i8*"]), Frame(), vectorised, chooser)
 
     def emit(self, program: Program) -> Module:
         self.region(program.body)

@@ -70,8 +70,8 @@ def _sequence(element: str, numbers: tuple[int, ...]) -> Operand:
 
 
 class Module:
-    def __init__(self, has_masks: bool = False) -> None:
-        self.has_masks = has_masks  # whether a masked store is as fast as any other
+    def __init__(self, vector_bits: int = 128) -> None:
+        self.vector_bits = vector_bits  # of the processor's registers
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
         self.helpers: set[str] = set()

@@ -69,7 +69,7 @@ class Affine:
         is_quotient = op.operator in _QUOTIENTS and isinstance(op.args[1], Const) and not op.args[1].type.is_float
         if not is_quotient or self.likely_stride(op.args[0], index) != 1:
             return 0
-        return _divisor(op) or 0
+        return divisor_of(op) or 0
 
     def _likely_stride(self, atom: Value, index: Value, depth: int) -> int | None:
         if atom is index or index not in self.changes_with(atom):
@@ -86,7 +86,7 @@ class Affine:
         if not moving:
             return 0
         if op.operator in _QUOTIENTS:
-            return 0 if strides == [1, 0] and (_divisor(op) or _SMALLEST_BLOCK) >= _SMALLEST_BLOCK else None
+            return 0 if strides == [1, 0] and (divisor_of(op) or _SMALLEST_BLOCK) >= _SMALLEST_BLOCK else None
         if op.operator in (Operator.MOD, Operator.REM, Operator.AND):
             is_wide = not isinstance(op.args[1], Const) or op.args[1].value >= _SMALLEST_BLOCK - 1
             return strides[0] if is_wide and strides[1] == 0 else None
@@ -122,8 +122,8 @@ class Affine:
         self._changes.update({index: frozenset({index}) for index in flow.indices_of(op)})
 
 
-def _divisor(quotient: Op) -> int | None:
+def divisor_of(quotient: Op) -> int | None:
     last = quotient.args[1]
     if not isinstance(last, Const):
         return None
-    return 2 ** (last.value % 64) if quotient.operator is Operator.SHR else last.value
+    return 2 ** (last.value % last.type.bits) if quotient.operator is Operator.SHR else last.value
