@@ -12,6 +12,8 @@ from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Check, Fault
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import F32, I32
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.intervals import Intervals
 
 # Zero, or one more than the position of the first fault in the program's list.
 STATUS = Buffer("status", I32, (), Space.RESULT)
@@ -26,7 +28,7 @@ Faults = list[tuple[Fault, Location | None]]
 
 
 def lower_checks(program: Program, check_bounds: bool) -> tuple[Program, Faults]:
-    lowering = _Lowering(check_bounds)
+    lowering = _Lowering(Intervals(Affine(program)) if check_bounds else None)
     if check_bounds or any(isinstance(op, Check) for op in program.body.walk()):
         program = lowering.run(program)
     return program, lowering.faults
@@ -43,9 +45,10 @@ def worded(fault: Fault, details: Sequence[int]) -> str:
 
 
 class _Lowering(Rewriter):
-    def __init__(self, check_bounds: bool) -> None:
+    def __init__(self, intervals: Intervals | None) -> None:
+        """With no `intervals`, indices are not checked."""
         super().__init__()
-        self.check_bounds = check_bounds
+        self.intervals = intervals
         self.faults: Faults = []
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -54,12 +57,18 @@ class _Lowering(Rewriter):
             holds, *details = self.map(op.args)
             b.branch(holds, lambda: (), lambda: self.fail(op, op.fault, details))
             return ()
-        if not (self.check_bounds and op.buffer and op.buffer.space in (Space.FIELD, Space.ARRAY)):
+        if not self.may_stray(op):
             return self.copy(op)
         index = self.map(op.indices)
         return b.branch(
             recipes.in_bounds(b, op.buffer, index), lambda: self.copy(op), lambda: self.out_of_bounds(op, index)
         )
+
+    def may_stray(self, op: Op) -> bool:
+        if not (self.intervals and op.buffer and op.buffer.space in (Space.FIELD, Space.ARRAY)):
+            return False
+        axes = ((self.intervals[i], self.intervals[n]) for i, n in zip(op.indices, op.buffer.shape, strict=True))
+        return any(low < 0 or high >= extent for (low, high), (extent, _) in axes)
 
     def out_of_bounds(self, op: Op, index: Sequence[Value]) -> Sequence[Value]:
         """In Taichi's own words."""
