@@ -3,7 +3,8 @@
 Each moves a bundle: for every lane, the elements at a few positions from its offset.
 """
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ti_adstack.backends.llvm import rows
@@ -94,10 +95,30 @@ def add(f: Function, address: Address, columns: Columns) -> None:
         return
     columns = {k: f.splat(f.convert("fpext", value, element), mask.lanes) for k, value in columns.items()}
     if stride and address.interleaves(columns):
-        pointer, wide_mask = address.pointer(f), _wide_mask(f, mask, stride, columns)
-        f.masked_store(pointer, f.add(f.masked_load(pointer, wide_mask), _wide(f, columns, stride)), wide_mask)
+        _add_stretch(f, address.pointer(f), _wide(f, columns, stride), _wide_mask(f, mask, stride, columns))
+    elif stride == 1:
+        # One at a time, each addition would wait for the store of the one before, which it overlaps.
+        terms = {position: f.or_zero(value, mask) for position, value in columns.items()}
+        for start, count in ((0, mask.lanes), (mask.lanes, rows.padded(max(columns)))):
+            total = functools.reduce(f.add, _shifted(f, terms, start, count))
+            masks = _shifted(f, dict.fromkeys(columns, mask), start, count)
+            _add_stretch(
+                f, address.pointer(f, start), total, functools.reduce(functools.partial(f.binary, "or"), masks)
+            )
     else:
         rows.scatter(f, base, offsets(f, address), mask, columns, address.cell)
+
+
+def _add_stretch(f: Function, pointer: Operand, terms: Operand, mask: Operand) -> None:
+    f.masked_store(pointer, f.add(f.masked_load(pointer, mask), terms), mask)
+
+
+def _shifted(f: Function, columns: Columns, start: int, count: int) -> Iterator[Operand]:
+    """What each column puts on `count` elements from `start`, when lane k has the element at its position plus k."""
+    for position, column in columns.items():
+        lanes = (element - position for element in range(start, start + count))
+        picks = (lane if 0 <= lane < column.lanes else column.lanes for lane in lanes)
+        yield f.shuffle(column, constant(column.element, 0, column.lanes), picks)
 
 
 def _wide(f: Function, columns: Columns, stride: int) -> Operand:

@@ -17,10 +17,11 @@ from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.sums import PARTS, plain_sums
 
 WIDEST_STRIDE = 8  # that is loaded as one wide vector and shuffled
+_WIDEST_OVERLAP = 5  # neighbours along a row of a stencil, whose additions are made as one
 _MOST_LANES = 64
 # Below each of these numbers of operations the width doubles, in a body with no loop and in one with loops.
 _FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
-_LIGHT_BODY, _LONG_STREAM = 200, 4096  # operations, and iterations
+_LIGHT_BODY, _LONG_STREAM = 200, 1024  # operations, and iterations
 _USUAL_TRIPS = 64
 _MOST_GROUPS = 16
 
@@ -90,16 +91,24 @@ class LaneChooser:
         is_flat = not any(isinstance(inner, Loop) for inner in ops)
         # Several vectors at once hide the latency of what a loop carries, or its overhead, but cost compile time.
         limits = _NESTED_BODIES if not is_flat else _FLAT_BODIES if is_long else ()
+        if is_flat and runs >= _LONG_STREAM and any(self._is_once_a_vector(inner, counter) for inner in ops):
+            limits = (_FLAT_BODIES[1], _LIGHT_BODY)
         width = self._width(op, counter, native, native * 2 ** sum(size < limit for limit in limits))
         found = narrow.bundles if width >= native else self._bundles(op, counter, width)
         return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)
+
+    def _is_once_a_vector(self, op: Op, counter: Value) -> bool:
+        """Whether it is costly, and no more so for more lanes."""
+        if op.operator in semantics.TRANSCENDENTAL:
+            return counter not in self.affine.changes_with(op.results[0])
+        return isinstance(op, (Accumulate, Atomic)) and self.likely_stride(op, counter) == 0
 
     def _width(self, op: Op, counter: Value, native: int, wanted: int) -> int:
         if _sums_floats(op):
             return PARTS
         ops, most, width = list(op.nested()), self.intervals.most_trips(counter), min(wanted, _MOST_LANES)
         if isinstance(op, Parallel) and any(inner.buffer and self.can_tile(inner, counter) for inner in ops):
-            width = min(width, 2 * native)  # more rows at once would compete for the same sets of the cache
+            width = native  # more rows at once would compete for the same sets of the cache
         if self.vector_bits < 256 or (isinstance(op, Loop) and not isinstance(op.args[0], Const)):
             width = native  # masks would be expanded lane by lane, or mostly empty
         if any(inner.buffer and inner.buffer.space is Space.SCRATCH and not inner.writes for inner in ops):
@@ -116,7 +125,8 @@ class LaneChooser:
             for group in self._groups(region):
                 first = next(iter(group))
                 stride = self.likely_stride(first, counter)
-                span = min(width, self.vector_bits // first.buffer.type.bits, abs(stride or width))
+                reach = _WIDEST_OVERLAP if stride == 1 and isinstance(first, Accumulate) else abs(stride or width)
+                span = min(width, self.vector_bits // first.buffer.type.bits, reach)
                 for bundle in bundles.split(group, span, lambda op: self.can_tile(op, counter)):
                     found.update(dict.fromkeys(bundle.positions, bundle))
         return found

@@ -233,8 +233,8 @@ class Function:
         self.lines.append(f"store {a}, {self.view(pointer, a.element, a.lanes)}, align 1")
 
     def prefetch(self, pointer: Operand) -> None:
-        """For reading data, into the second-level cache."""
-        self.call("llvm.prefetch.p0i8", "void", 0, self.view(pointer, "i8"), *(constant("i32", k) for k in (0, 2, 1)))
+        """For reading data, into every level of the cache."""
+        self.call("llvm.prefetch.p0i8", "void", 0, self.view(pointer, "i8"), *(constant("i32", k) for k in (0, 3, 1)))
 
     def masked_load(self, pointer: Operand, mask: Operand) -> Operand:
         """From consecutive elements, or from a vector of pointers."""
