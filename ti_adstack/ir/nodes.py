@@ -216,9 +216,10 @@ class Program:
     where: Location
     body: Region
     fast_math: bool = True  # whether the user lets float arithmetic be regrouped
+    prepared: Region | None = None  # the body from which both passes of the kernel were made
 
     def with_body(self, body: Region) -> "Program":
-        return Program(self.name, self.where, body, self.fast_math)
+        return Program(self.name, self.where, body, self.fast_math, self.prepared)
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(op.buffer for op in self.body.walk() if op.buffer))

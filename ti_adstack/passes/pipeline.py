@@ -116,4 +116,4 @@ def prepare(
     for step in PIPELINE:
         if step.is_wanted(job):
             program = step.run(program, job)
-    return program, job.fixes_order
+    return dataclasses.replace(program, prepared=program.body), job.fixes_order

@@ -15,7 +15,7 @@ from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space
-from ti_adstack.ir.ops import Parallel
+from ti_adstack.ir.ops import Loop, Parallel, Svd
 from ti_adstack.ir.types import F16
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -25,12 +25,23 @@ _LARGE_PROGRAM = 3000  # operations
 
 
 def obstacle(program: Program) -> tuple[str, Op] | None:
-    """What this back end cannot compile, if anything."""
-    for op in program.body.walk():
-        if op.buffer and (op.buffer.container or op.buffer.space is Space.STRUCTURE):
-            return "a sparse field", op
-        if op.buffer and op.buffer.space is Space.FIELD and op.buffer.layout is None:
-            return "a quantised field", op
+    """What this back end cannot compile, if anything.
+
+    Where the two back ends would round differently, an obstacle to either pass of a kernel is one to both.
+    """
+    kernel = list(program.prepared.walk()) if program.prepared else []
+    is_bound = any(
+        op.operator in semantics.TRANSCENDENTAL
+        or isinstance(op, Svd)
+        or (isinstance(op, Loop) and op.interleaved and op.results)
+        for op in kernel
+    )
+    for op in (*program.body.walk(), *(kernel if is_bound else ())):
+        for buffer in filter(None, (op.buffer, op.buffer.grad if is_bound and op.buffer else None)):
+            if buffer.container or buffer.space is Space.STRUCTURE:
+                return "a sparse field", op
+            if buffer.space is Space.FIELD and buffer.layout is None:
+                return "a quantised field", op
         if any(value.type is F16 for value in (*op.args, *op.results)):
             return "f16", op
     return None
