@@ -1,4 +1,4 @@
-// A work-sharing pool that makes no OS calls. Python owns the helper threads and puts them to sleep (threads.py).
+// A work-sharing pool. Python starts the helper threads (threads.py), which then stay in here, asleep or awake.
 //
 // The caller takes slots like any helper and waits only for slots that are already running, so a helper that is
 // asleep or has no core costs parallelism and nothing else.
@@ -6,11 +6,20 @@
 
 using Task = void (*)(void* env, int32_t slot);
 
-// All zeros is an idle pool. threads.py allocates it, and mirrors its size and its first two fields.
+// A helper sleeps on one of Python's own locks, which are portable and need no GIL.
+struct Helper {
+  void* lock;
+  uint64_t is_asleep;
+};
+
+constexpr uint32_t most_helpers = 1023;
+
+// threads.py allocates it, zeroed, and mirrors its layout.
 struct Pool {
-  uint32_t serving;        // helpers inside adstack_pool_serve
-  uint32_t announcements;  // changes when a launch is about to come
-  char python_line[56];
+  int32_t (*acquire)(void* lock, int32_t wait);
+  void (*release)(void* lock);
+  uint64_t wanted_helpers;
+  char python_line[40];
 
   uint64_t claims;  // the number of slots in the upper half, the next free slot in the lower
   Task task;
@@ -21,21 +30,31 @@ struct Pool {
   int32_t finished;  // slots completed by helpers
   bool busy;
   char completion_line[88];
+
+  Helper helpers[most_helpers];
 };
 
-static_assert(sizeof(Pool) == 256);
+static_assert(sizeof(Pool) == 256 + 16 * most_helpers);
 
 constexpr int32_t no_slot = -1;
 constexpr uint64_t idle_spins_per_second = 10'000;
 
+INLINE bool has_free_slot(uint64_t claims) { return uint32_t(claims) < claims >> 32; }
+
 // A claimed slot keeps its job open, so the job's fields are safe to read afterwards, and only afterwards.
 INLINE int32_t claim(Pool* pool) {
   uint64_t claims = __atomic_load_n(&pool->claims, __ATOMIC_RELAXED);
-  while (uint32_t(claims) < claims >> 32) {
+  while (has_free_slot(claims)) {
     if (__atomic_compare_exchange_n(&pool->claims, &claims, claims + 1, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
       return int32_t(claims);
   }
   return no_slot;
+}
+
+// Whoever clears the flag has woken the helper.
+INLINE bool clear_sleep(Helper* helper) {
+  return __atomic_load_n(&helper->is_asleep, __ATOMIC_SEQ_CST) &&
+         __atomic_exchange_n(&helper->is_asleep, 0, __ATOMIC_SEQ_CST);
 }
 
 // Runs task(env, slot) once for each slot in [0, slots), and returns when all have finished.
@@ -49,7 +68,10 @@ extern "C" void adstack_pool_run(Pool* pool, Task task, void* env, int32_t slots
   pool->float_mode = float_mode();
   __atomic_store_n(&pool->finished, 0, __ATOMIC_RELAXED);
   // Slot 0 is the caller's, so that its data stays in one core's cache from launch to launch.
-  __atomic_store_n(&pool->claims, uint64_t(slots) << 32 | 1, __ATOMIC_RELEASE);
+  __atomic_store_n(&pool->claims, uint64_t(slots) << 32 | 1, __ATOMIC_SEQ_CST);
+  for (uint64_t k = 0; k < pool->wanted_helpers && k + 1 < uint64_t(slots); ++k) {
+    if (clear_sleep(&pool->helpers[k])) pool->release(pool->helpers[k].lock);
+  }
 
   int32_t left_to_helpers = slots;
   for (int32_t slot = 0; slot != no_slot; slot = claim(pool)) {
@@ -60,31 +82,26 @@ extern "C" void adstack_pool_run(Pool* pool, Task task, void* env, int32_t slots
   __atomic_store_n(&pool->busy, false, __ATOMIC_RELEASE);
 }
 
-// The limit is in time and not in iterations, so a helper that lost its core gives up as soon as it is back.
-// Returns the last announcement that it waited for.
-INLINE uint32_t work_until_idle(Pool* pool) {
-  uint32_t seen = __atomic_load_n(&pool->announcements, __ATOMIC_SEQ_CST);
+// Runs slots until none has come for about 100 microseconds. The limit is in time and not in iterations, so a helper
+// that lost its core gives up as soon as it is back.
+INLINE void work_until_idle(Pool* pool) {
   uint64_t patience = ticks_per_second() / idle_spins_per_second;
   for (uint64_t idle_since = ticks(); ticks() - idle_since < patience; relax()) {
     for (int32_t slot; (slot = claim(pool)) != no_slot; idle_since = ticks()) {
-      seen = __atomic_load_n(&pool->announcements, __ATOMIC_RELAXED);
       set_float_mode(pool->float_mode);
       pool->task(pool->env, slot);
       __atomic_fetch_add(&pool->finished, 1, __ATOMIC_RELEASE);
     }
   }
-  return seen;
 }
 
-// Runs slots until none has come, or been announced, for about 100 microseconds.
-extern "C" void adstack_pool_serve(Pool* pool) {
-  uint64_t own_mode = float_mode();
-  uint32_t announcements;
-  // Whoever announced a launch may have counted on this helper, and so woken no other.
-  do {
-    __atomic_fetch_add(&pool->serving, 1, __ATOMIC_SEQ_CST);
-    announcements = work_until_idle(pool);
-    __atomic_fetch_sub(&pool->serving, 1, __ATOMIC_SEQ_CST);
-  } while (__atomic_load_n(&pool->announcements, __ATOMIC_SEQ_CST) != announcements);
-  set_float_mode(own_mode);
+// The life of helper number `index`. Its lock starts out held.
+extern "C" void adstack_pool_serve(Pool* pool, int32_t index) {
+  for (Helper* helper = &pool->helpers[index];;) {
+    work_until_idle(pool);
+    __atomic_store_n(&helper->is_asleep, 1, __ATOMIC_SEQ_CST);
+    // A job that came just now may have found this helper awake.
+    bool is_needed = has_free_slot(__atomic_load_n(&pool->claims, __ATOMIC_SEQ_CST));
+    if (!(is_needed && clear_sleep(helper))) pool->acquire(helper->lock, 1);
+  }
 }

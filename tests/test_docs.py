@@ -18,7 +18,7 @@ from ti_adstack.executor import cache
 from ti_adstack.ir.printer import format_program
 from ti_adstack.passes.ad.reverse.stacks import Stack
 from ti_adstack.passes.ad.reverse.sweep import differentiate
-from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.session.dispatch import dispatcher
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]

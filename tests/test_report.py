@@ -387,7 +387,7 @@ def test_a_tape_over_its_budget_shows_checkpoints_and_replays(start):
 
 def test_an_empty_report_says_what_to_do(installed):
     report = ti_adstack.report()
-    assert report.to_dict() == {"version": 1, "kernels": [], "tapes": []}
+    assert report.to_dict() == {"version": 1, "kernels": [], "other_kernels": [], "tapes": []}
     assert "install()" in str(report)
     assert "install()" in report.to_html()
 

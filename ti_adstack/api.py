@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ti_adstack import options as known_options
-from ti_adstack.errors import AdstackError
+from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import derivatives, hooks, kernels
-from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.frozen import Frozen
 from ti_adstack.tools.bridged_kernel import BridgedKernel
 
 
@@ -41,6 +42,17 @@ def differentiable(kernel: Any = None, /, **options: Any) -> Any:
     return decorate if kernel is None else decorate(kernel)
 
 
+def freeze(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that launches what `function` launches, inside a Tape or outside, without running its Python again.
+
+    For each set of arguments, the first call is recorded, the second is compared with it, and later ones are replays.
+    It serves as a decorator, on methods too.
+    """
+    if not callable(function):
+        raise OptionError(f"{function!r} is not a function.", calling_line(), "Write freeze(simulate), with no call.")
+    return Frozen(function)
+
+
 def custom_derivative(function: Any) -> Callable[[Any], Any]:
     """Decorate a `ti.func` to make it the derivative of `function`, which is a `ti.func` too.
 
@@ -68,7 +80,7 @@ def torch_function(kernel: Any) -> Callable[..., Any]:
         importlib.import_module("torch")
     except ImportError as error:
         fix = "Run `pip install torch`, or install ti_adstack with its extra `torch`."
-        raise AdstackError("torch_function needs PyTorch, which is missing.", kernels.calling_line(), fix) from error
+        raise AdstackError("torch_function needs PyTorch, which is missing.", calling_line(), fix) from error
     from ti_adstack.tools import torch_bridge
 
     @functools.wraps(bridged.kernel.func, updated=())

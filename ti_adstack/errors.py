@@ -1,6 +1,8 @@
 """What users are told when a gradient cannot be right, and where in their source."""
 
 import linecache
+import sys
+import traceback
 from typing import NamedTuple
 
 
@@ -16,6 +18,14 @@ class Location(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+
+def calling_line() -> Location | None:
+    """The innermost line on the Python stack that is neither Taichi's nor ours."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("taichi", "ti_adstack", "contextlib"):
+            return Location(frame.f_code.co_filename, line)
+    return None
 
 
 def describe(reason: str, where: Location | None, fix: str | None) -> str:
@@ -58,6 +68,10 @@ class OverwriteError(AdstackError):
 
 class LimitError(AdstackError):
     """A kernel or launch past a stated limit."""
+
+
+class FreezeError(AdstackError):
+    """A frozen function does something that a replay could not do in the same way."""
 
 
 class AdstackWarning(UserWarning):

@@ -11,6 +11,9 @@ MAX_TRIPS = 2**31 - 1
 # Offsets into stacks and records are 32-bit too.
 MAX_SCRATCH_ELEMENTS = 2**31 - 1
 
+# Outside a Tape, the records of one kernel take at most this many bytes until its `grad` is first called.
+RECORD_ALLOWANCE = 64 * 2**20
+
 # Outside a Tape, the draws and records of this many launches of one kernel wait for their `grad` calls.
 MAX_PENDING_LAUNCHES = 16_384
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.backends.interface import Memory
 from ti_adstack.backends.llvm.executable import LlvmExecutable
 from ti_adstack.backends.taichi import settings
 from ti_adstack.backends.taichi.executable import TaichiExecutable
@@ -19,6 +18,7 @@ from ti_adstack.ir.nodes import Buffer, Const, Param, Program, Space, const, i32
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Parallel, Scalar
 from ti_adstack.ir.types import BOOL, BY_NAME, F16, I32
+from ti_adstack.memory.spans import Span
 
 UNARY = {"neg", "abs", "not", "popcnt", "clz", "sqrt", "floor", "ceil", "round", "detach"}
 UNARY |= semantics.TRANSCENDENTAL - {"atan2", "pow"}
@@ -85,9 +85,10 @@ def run_cases(make_executable, type, all_cases):
 
     b.parallel([count], body, Parallel(workers=workers))
     arrays = {buffer: np.zeros((len(pairs), len(all_cases)), result.numpy) for result, buffer in outputs.items()}
-    memory = {buffer: Memory(array, array.ctypes.data) for buffer, array in {inputs: pairs, **arrays}.items()}
+    memory = {buffer: Span(array, array.ctypes.data) for buffer, array in {inputs: pairs, **arrays}.items()}
     executable = make_executable(Program("scalars", Location(__file__, 1), b.finish()))
-    executable({count: len(pairs), columns: len(all_cases), workers: 1, **memory})
+    executable.compile()
+    executable.command({count: len(pairs), columns: len(all_cases), workers: 1, **memory})()
     return pairs.tolist(), [arrays[outputs[result]][:, k].tolist() for k, (_, _, result) in enumerate(all_cases)]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.backends.interface import Memory, pool_of
 from ti_adstack.backends.taichi.executable import TaichiExecutable
 from ti_adstack.errors import LimitError, Location
 from ti_adstack.host import fields, state
@@ -19,6 +18,7 @@ from ti_adstack.ir.nodes import TRUE, Buffer, Const, Param, Program, Space, cons
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Cell, CellAction, Loop, Parallel, Print, Worker
 from ti_adstack.ir.types import BOOL, F32, F64, I32
+from ti_adstack.memory.spans import Span, group_of
 
 N, WORKERS, CAPACITY = (Param(I32, name) for name in ("n", "workers", "capacity"))
 SHARED = Parallel(workers=WORKERS)
@@ -47,17 +47,18 @@ def executable_of(b, device=None, name="kernel"):
 
 def launch(b, arrays, numbers, device=None):
     """Gives the pools, in which each buffer starts after a few elements that are not its own."""
-    executable, bindings = executable_of(b, device), {buffer: Memory(array) for buffer, array in arrays.items()}
+    executable, bindings = executable_of(b, device), {buffer: Span(array) for buffer, array in arrays.items()}
     offsets, sizes = {}, {}
     for buffer in dict.fromkeys(op.buffer for op in b.finish().walk() if op.buffer and not op.buffer.is_users):
         size = math.prod(x.value if isinstance(x, Const) else numbers[x] for x in buffer.shape)
         size *= executable.threads_of(buffer, numbers) if buffer.space is Space.STACK else 1
-        offsets[buffer] = sizes.get(pool_of(buffer), 0) + 3
-        sizes[pool_of(buffer)] = offsets[buffer] + size
+        offsets[buffer] = sizes.get(group_of(buffer), 0) + 3
+        sizes[group_of(buffer)] = offsets[buffer] + size
     pools = {pool: np.zeros(size, pool[1].numpy) for pool, size in sizes.items()}
-    bindings.update({buffer: Memory(pools[pool_of(buffer)], 0, offset) for buffer, offset in offsets.items()})
-    executable({**numbers, **bindings})
-    return {buffer: pools[pool_of(buffer)][offset:] for buffer, offset in offsets.items()}
+    bindings.update({buffer: Span(pools[group_of(buffer)], 0, offset) for buffer, offset in offsets.items()})
+    executable.compile()
+    executable.command({**numbers, **bindings})()
+    return {buffer: pools[group_of(buffer)][offset:] for buffer, offset in offsets.items()}
 
 
 def assert_matches_interpreter(b, arrays, numbers, device=None):
@@ -109,7 +110,8 @@ def test_users_text_stays_text(text, capfd, monkeypatch):
     b.op(Print(((text, None), ("\n", None))), [])
     executable, array = executable_of(b, name=text), np.ones(2, np.float32)
     assert "boom" not in {node.id for node in ast.walk(ast.parse(executable.source())) if isinstance(node, ast.Name)}
-    executable({N: 2, WORKERS: 1, factor: 3.0, x: Memory(array)})
+    executable.compile()
+    executable.command({N: 2, WORKERS: 1, factor: 3.0, x: Span(array)})()
     assert array.tolist() == [3, 3]
     assert capfd.readouterr().out.endswith(text + "\n")
 
@@ -254,7 +256,8 @@ def test_one_kernel_takes_every_kind_of_array():
     executable = executable_of(b)
     on_host, on_device = np.zeros((4, 2, 3), np.float32), ti.Matrix.ndarray(2, 3, ti.f32, 4)
     for owner in (on_host, on_device):
-        executable({N: 4, WORKERS: 2, x: Memory(owner)})
+        executable.compile()
+        executable.command({N: 4, WORKERS: 2, x: Span(owner)})()
     assert on_host.ravel().tolist() == on_device.to_numpy().ravel().tolist() == list(range(24))
 
 

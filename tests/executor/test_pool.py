@@ -25,7 +25,7 @@ define void @count(i32* %counts, i32 %slot) {
 def launch_and_check(task, slots, helpers):
     pool = threads.pool()
     counts = np.zeros(slots + 1, np.int32)
-    pool.wake(helpers)
+    pool.use_threads(helpers + 1)
     Run(pool.run_address)(pool.address, task.address, counts.ctypes.data, slots)
     assert counts.tolist() == [1] * slots + [0]
 
@@ -36,11 +36,10 @@ def on_two_threads(function):
 
     @Task
     def task(env, slot):
-        if slot == 0:
-            pool.wake(1)  # a helper woken earlier may have given up by now on a busy machine
         both_started.wait(timeout=30)
         results[threading.get_ident()] = function()
 
+    pool.use_threads(2)
     Run(pool.run_address)(pool.address, task, None, 2)
     return list(results.values())
 
@@ -81,7 +80,7 @@ def fork_and_exit():
     launch_and_check(jit.compile_module(COUNT_SLOT, "count"), 64, 3)
     if child:
         assert os.waitpid(child, 0)[1] == 0
-    threads.pool().wake(3)
+    launch_and_check(jit.compile_module(COUNT_SLOT, "count"), 64, 3)
 
 
 def test_fork_and_exit_with_helpers_awake():

@@ -1,8 +1,14 @@
+import math
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.host import copies, fields, state, storage
+from ti_adstack.host import arrays, copies, fields, state, storage
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.ir.types import F32
+from ti_adstack.memory.spans import Span
 
 pytestmark = pytest.mark.filterwarnings("error::SyntaxWarning")
 
@@ -110,7 +116,27 @@ def test_a_tape_sees_nothing_of_a_scalar_copy():
 def test_ndarray(dtype, shape, box, on_device):
     array = ti.ndarray(dtype, shape, needs_grad=True)
     before = np.array(np.random.default_rng(0).random(shape + array.element_shape), np.float32)
-    assert_restores_only_the_box(array, lambda box: copies.save_ndarray(array, box), before, np.array(-before), box)
+    buffer, described = Buffer("array", F32, (), Space.ARRAY), arrays.describe(array, is_cpu=False)
+
+    def save(box):
+        packed = Span(storage.Storage(F32, 3 + before.size).array, 0, 3)
+        copies.transfer(buffer, described, box, packed, restoring=False)()
+        return SimpleNamespace(
+            nbytes=4 * math.prod(end - start for start, end in box),
+            restore=copies.transfer(buffer, described, box, packed, restoring=True),
+        )
+
+    assert_restores_only_the_box(array, save, before, np.array(-before), box)
+
+
+@pytest.mark.parametrize("kind", ["field", "ndarray"])
+def test_elements_that_were_saved_with_their_indices(kind, on_device):
+    x = ti.field(ti.f32, (3, 2), offset=(-1, 4)) if kind == "field" else ti.ndarray(ti.math.vec2, 3)
+    x.from_numpy(np.zeros((3, 2), np.float32))
+    buffer, array = (buffer_of(x), None) if kind == "field" else (None, arrays.describe(x, is_cpu=False))
+    values, indices = np.float32([9, 1, 2, 3]), np.int32([9, 9, 2, 1, -1, 0, 0, 0])
+    copies.scatter(buffer, array, Span(values, 0, 1), Span(indices, 0, 2), 3)()
+    assert x.to_numpy().tolist() == [[3, 0], [0, 0], [0, 1]]
 
 
 def test_sparse_values_are_compact_and_activate_nothing_for_a_zero(on_device):

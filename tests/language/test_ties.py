@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.session.dispatch import dispatcher
 
 from .bench import close, filled, scalar
 
@@ -57,7 +57,7 @@ class ZBuffer:
 
 
 def recorded_bytes():
-    return sum(dispatcher.log.tapes[-1].saved.values())
+    return sum(dispatcher.log.tapes[-1].statistics.saved.values())
 
 
 @pytest.mark.parametrize(("test", "nearest_has_gradient"), [*((test, False) for test in TESTS), ("equal", True)])

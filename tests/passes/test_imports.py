@@ -8,6 +8,9 @@ import pytest
 PACKAGE = Path(__file__).resolve().parents[2] / "ti_adstack"
 
 BASE = {"errors", "limits", "options"}
+CORE = {*BASE, "ir", "passes", "executor", "memory"}  # none of which knows Taichi
+HOST = {*CORE, "capture", "host", "taichi"}
+LAUNCH = {*HOST, "backends", "compile", "launch"}
 MAY_IMPORT = {
     "errors": set(),
     "limits": set(),
@@ -16,11 +19,15 @@ MAY_IMPORT = {
     "passes": {*BASE, "ir"},
     "capture": {*BASE, "ir"},
     "executor": BASE,
-    "host": {*BASE, "ir", "passes", "capture", "taichi"},
-    "backends": {*BASE, "ir", "executor", "passes", "host", "taichi"},
-    "runtime": {*BASE, "ir", "passes", "capture", "host", "backends", "taichi"},
-    "reporting": {*BASE, "ir", "passes", "capture", "host", "backends", "runtime", "taichi"},
-    "tools": {*BASE, "ir", "passes", "capture", "host", "backends", "runtime", "taichi"},
+    "memory": CORE,
+    "tape": CORE,
+    "host": HOST,
+    "backends": HOST,
+    "compile": {*HOST, "backends"},
+    "launch": LAUNCH,
+    "session": {*LAUNCH, "tape"},
+    "reporting": {*LAUNCH, "tape", "session"},
+    "tools": {*LAUNCH, "tape", "session"},
 }
 TOP = {"__init__", "__main__", "api", "cli"}  # these may import anything
 PARTS = sorted({path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")})

@@ -11,7 +11,7 @@ import ti_adstack
 from ti_adstack.host import state
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic
-from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.session.dispatch import dispatcher
 
 
 def filled(values, needs_grad=True):

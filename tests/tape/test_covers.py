@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from ti_adstack.host.stores import slices
+from ti_adstack.memory.covers import Cover
 from ti_adstack.passes.analysis import boxes
-from ti_adstack.runtime.stores import slices
-from ti_adstack.runtime.tape.covers import Cover
 
 
 @pytest.mark.parametrize("shape", [(), (300,), (1, 90), (40, 33), (7, 9, 8)])

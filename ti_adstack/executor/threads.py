@@ -1,18 +1,33 @@
-"""The process-wide thread pool that parallel launches share. csrc/pool.cpp hands out the work."""
+"""The process-wide thread pool that parallel commands share. csrc/pool.cpp hands out the work."""
 
 import ctypes
 import functools
 import os
-import queue
 import threading
 
 from ti_adstack.executor import jit
+
+_MOST_HELPERS = 1023
+
+
+class _Helper(ctypes.Structure):
+    _fields_ = (("lock", ctypes.c_void_p), ("is_asleep", ctypes.c_uint64))
 
 
 class _State(ctypes.Structure):
     """`Pool` in csrc/pool.cpp."""
 
-    _fields_ = (("serving", ctypes.c_uint32), ("announcements", ctypes.c_uint32), ("rest", ctypes.c_uint64 * 31))
+    _fields_ = (
+        ("acquire", ctypes.c_void_p),
+        ("release", ctypes.c_void_p),
+        ("wanted_helpers", ctypes.c_uint64),
+        ("job", ctypes.c_uint64 * 29),
+        ("helpers", _Helper * _MOST_HELPERS),
+    )
+
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
 class Pool:
@@ -23,33 +38,33 @@ class Pool:
         self._state = _State()
         self.address = ctypes.addressof(self._state)
         self.run_address: int = self._library["adstack_pool_run"]
+        self._starting = threading.Lock()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
-    def wake(self, helpers: int) -> None:
-        """Gets `helpers` threads ready for a launch that is about to start. It does not wait for them."""
-        state = self._state
-        state.announcements += 1
-        if state.serving >= helpers:
+    def use_threads(self, count: int) -> None:
+        """From now on, jobs run on up to `count` threads, the caller's included."""
+        state, wanted = self._state, min(count - 1, _MOST_HELPERS)
+        if wanted == state.wanted_helpers:
             return
-        while len(self._threads) < helpers:
-            thread = threading.Thread(target=self._serve, name="ti_adstack-helper", daemon=True)
-            self._threads.append(thread)
-            thread.start()
-        for _ in range(helpers - state.serving - self._wakeups.qsize()):
-            self._wakeups.put(None)
+        with self._starting:
+            for index in range(self._started, wanted):
+                state.helpers[index].lock = _new_lock()
+                _acquire(state.helpers[index].lock, 0)
+                threading.Thread(target=self._serve, args=(index,), name="ti_adstack-helper", daemon=True).start()
+                self._started += 1
+            state.wanted_helpers = wanted
 
     def _reset(self) -> None:
-        """A forked child has no helpers. The state is cleared in place, since launchers keep its address."""
+        """A forked child has no helpers. The state is cleared in place, since commands keep its address."""
         ctypes.memset(self.address, 0, ctypes.sizeof(self._state))
-        self._threads: list[threading.Thread] = []
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._state.acquire = ctypes.cast(_acquire, ctypes.c_void_p)
+        self._state.release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p)
+        self._started = 0
 
-    def _serve(self) -> None:
-        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["adstack_pool_serve"])
-        while True:
-            self._wakeups.get()
-            serve(self.address)
+    def _serve(self, index: int) -> None:
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(self._library["adstack_pool_serve"])
+        serve(self.address, index)
 
 
 @functools.cache

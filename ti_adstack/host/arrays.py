@@ -2,28 +2,42 @@
 
 import ctypes
 import math
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import AdstackError, OptionError
-from ti_adstack.host import kernels, state
+from ti_adstack.errors import AdstackError, OptionError, calling_line
+from ti_adstack.host import state
 from ti_adstack.ir.types import Type
+from ti_adstack.memory.spans import Span
 
 
 class Array(NamedTuple):
-    owner: Any
+    held: Any  # the array, or a weak reference to an ndarray
     key: Hashable  # the same for every object that shows these elements in this shape
     shape: tuple[int, ...]  # with the axes of the elements
     start: int  # the address on whichever device holds it
     is_direct: bool  # row-major in the host's memory
 
     @property
+    def owner(self) -> Any:
+        return self.held if self.is_external else self.held()
+
+    @property
     def is_external(self) -> bool:
         """Python can write to it without Taichi's knowing."""
-        return not isinstance(self.owner, ti.Ndarray)
+        return not isinstance(self.held, weakref.ref)
+
+    @property
+    def is_writable(self) -> bool:
+        return not isinstance(self.held, np.ndarray) or self.held.flags.writeable
+
+    @property
+    def span(self) -> Span:
+        return Span(self.held if self.is_external else weakref.proxy(self.owner), self.start)
 
     @property
     def has_moved(self) -> bool:
@@ -37,14 +51,14 @@ class Array(NamedTuple):
         is_whole = hasattr(owner, "untyped_storage") and owner.untyped_storage().nbytes() == owner.nbytes
         return owner._version if is_whole and not owner.is_inference() else None
 
-    def span(self, type: Type) -> tuple[int, int]:
+    def address_range(self, type: Type) -> tuple[int, int]:
         return self.start, self.start + math.prod(self.shape) * type.size
 
 
 def describe(owner: Any, is_cpu: bool) -> Array:
     if isinstance(owner, ti.Ndarray):
         start = state.runtime().prog.get_ndarray_data_ptr_as_int(owner.arr)
-        return Array(owner, id(owner.arr), tuple(owner.arr.total_shape()), start, is_cpu)
+        return Array(weakref.ref(owner), id(owner.arr), tuple(owner.arr.total_shape()), start, is_cpu)
     if isinstance(owner, np.ndarray):
         start, is_direct, is_packed = owner.ctypes.data, owner.flags.c_contiguous, owner.flags.forc
     elif hasattr(owner, "data_ptr"):
@@ -79,7 +93,7 @@ def writable(values: np.ndarray) -> np.ndarray:
         alias.flags.writeable = True
     except ValueError:
         reason = "a read-only array has changed since a launch on this Tape used it, and cannot be put back."
-        raise AdstackError(reason, kernels.calling_line(), "Pass a copy of it to the kernel.") from None
+        raise AdstackError(reason, calling_line(), "Pass a copy of it to the kernel.") from None
     return alias
 
 

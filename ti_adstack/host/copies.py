@@ -1,4 +1,4 @@
-"""Saves and restores parts of users' memory with Taichi kernels, for memory that numpy cannot view.
+"""Saves and restores parts of users' memory with Taichi kernels, on a GPU and for sparse and quantised fields.
 
 Boxes count from zero and are run-time arguments, so a field is compiled for once. Restore a sparse tree's structure
 first and its values second.
@@ -7,59 +7,74 @@ first and its values second.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 # (Taichi takes a return annotation, even None, for a type to return.)
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import taichi as ti
 
-from ti_adstack.host import sparse_copies
+from ti_adstack.executor.commands import Command
+from ti_adstack.host import arrays, sparse_copies
 from ti_adstack.host.storage import (
     Array,
     Axes,
     Box,
     Int,
-    Saved,
     Static,
     Storage,
+    at,
     cast_like,
     holding_type,
+    in_kernels,
     launcher,
     per_axis,
     pick,
     unflatten,
 )
 from ti_adstack.ir.nodes import Buffer
+from ti_adstack.memory.spans import Span
+from ti_adstack.memory.stores import Saved
+
+
+def transfer(buffer: Buffer, array: arrays.Array | None, box: Box, packed: Span, restoring: bool) -> Command:
+    """Between a box of a dense field or an ndarray, and its elements in row-major order."""
+    offsets = _offsets(buffer, array)
+    starts = per_axis([start + offset for (start, _), offset in zip(box, offsets, strict=True)])
+    extents = [max(end - start, 0) for start, end in box]
+    arguments = (starts, per_axis(extents), math.prod(extents), packed.owner, packed.offset, restoring)
+    if array:
+        return lambda: _copy_ndarray(array.owner, len(array.owner.shape), len(box), *arguments)
+    return functools.partial(_copy_field, buffer.handle.field, *arguments)
+
+
+def scatter(buffer: Buffer, array: arrays.Array | None, values: Span, indices: Span, count: int) -> Command:
+    """`indices` has a row for each value, whose first entry is negative if there is no value."""
+    offsets = _offsets(buffer, array)
+    arguments = (count, values.owner, values.offset, indices.owner, indices.offset)
+    if array:
+        return lambda: _scatter_ndarray(array.owner, len(array.owner.shape), len(offsets), *arguments)
+    return functools.partial(_scatter_field, buffer.handle.field, offsets, *arguments)
 
 
 def save_field(buffer: Buffer, box: Box) -> Saved:
-    handle = buffer.handle
-    if buffer.container:
-        return sparse_copies.SavedValues(handle.snode, box)
-    shifted = tuple((start + offset, end + offset) for (start, end), offset in zip(box, handle.offsets, strict=True))
-    return _SavedBox(_copy_field, handle.field, handle.snode.data_type(), shifted)
-
-
-def save_ndarray(ndarray: Any, box: Box) -> Saved:
-    """`box` covers the axes of an element too."""
-    return _SavedBox(_copy_ndarray, ndarray, ndarray.dtype, box, len(ndarray.shape), len(box))
+    """It serves sparse and quantised fields too."""
+    return sparse_copies.SavedValues(buffer.handle.snode, box) if buffer.container else _SavedBox(buffer, box)
 
 
 def save_structure(structure: Buffer) -> Saved:
     return sparse_copies.SavedStructure(structure)
 
 
-class _SavedBox:
-    def __init__(self, copy: Callable[..., None], memory: Any, dtype: Any, box: Box, *ranks: int) -> None:
-        extents = [max(end - start, 0) for start, end in box]
-        saved = Storage(holding_type(dtype), math.prod(extents))
-        self.nbytes, self._copy = saved.nbytes, copy
-        starts = per_axis([start for start, _ in box])
-        self._arguments = (memory, *ranks, starts, per_axis(extents), saved.count, saved.array)
-        copy(*self._arguments, False)
+def _offsets(buffer: Buffer, array: arrays.Array | None) -> tuple[int, ...]:
+    return (0,) * len(array.shape) if array else buffer.handle.offsets
 
-    def restore(self) -> None:
-        self._copy(*self._arguments, True)
+
+class _SavedBox:
+    def __init__(self, buffer: Buffer, box: Box) -> None:
+        count = math.prod(max(end - start, 0) for start, end in box)
+        saved = Storage(holding_type(buffer.handle.snode.data_type()), count)
+        self.nbytes, self.restore = saved.nbytes, transfer(buffer, None, box, Span(saved.array), True)
+        transfer(buffer, None, box, Span(saved.array), False)()
 
 
 @ti.func
@@ -70,21 +85,52 @@ def _transfer(element: Static, saved: Static, restoring: Static):
         saved = cast_like(element, saved)
 
 
+@in_kernels
+def _element(array: Any, index: Any, outer: int, rank: int) -> Any:
+    """The last axes of `index` are those of a vector or matrix element."""
+    element = at(array, pick(index, 0, outer))
+    return element if outer == rank else at(element, pick(index, outer, rank))
+
+
 @launcher
-def _copy_field(field: Static, start: Axes, extents: Axes, count: Int, saved: Array, restoring: Static):
+def _copy_field(field: Static, start: Axes, extents: Axes, count: Int, saved: Array, first: Int, restoring: Static):
     rank = ti.static(len(field.shape))
     for k in range(count):
         index = unflatten(k, start, extents, rank)
-        _transfer(field[pick(index, 0, rank)], saved[k], restoring)
+        _transfer(field[pick(index, 0, rank)], saved[first + k], restoring)
 
 
 @launcher
 def _copy_ndarray(
-    array: Array, outer: Static, rank: Static, start: Axes, extents: Axes, count: Int, saved: Array, restoring: Static
+    array: Array,
+    outer: Static,
+    rank: Static,
+    start: Axes,
+    extents: Axes,
+    count: Int,
+    saved: Array,
+    first: Int,
+    restoring: Static,
 ):
     for k in range(count):
         index = unflatten(k, start, extents, rank)
-        if ti.static(outer == rank):
-            _transfer(array[pick(index, 0, rank)], saved[k], restoring)
-        else:
-            _transfer(array[pick(index, 0, outer)][pick(index, outer, rank)], saved[k], restoring)
+        _transfer(_element(array, index, outer, rank), saved[first + k], restoring)
+
+
+@launcher
+def _scatter_field(field: Static, offsets: Static, count: Int, values: Array, first: Int, indices: Array, row: Int):
+    rank = ti.static(len(offsets))
+    for k in range(count):
+        if indices[row + k * rank] >= 0:
+            index = ti.Vector([indices[row + k * rank + axis] + offsets[axis] for axis in range(rank)])
+            _transfer(field[index], values[first + k], True)
+
+
+@launcher
+def _scatter_ndarray(
+    array: Array, outer: Static, rank: Static, count: Int, values: Array, first: Int, indices: Array, row: Int
+):
+    for k in range(count):
+        if indices[row + k * rank] >= 0:
+            index = ti.Vector([indices[row + k * rank + axis] for axis in range(rank)])
+            _transfer(_element(array, index, outer, rank), values[first + k], True)

@@ -137,6 +137,12 @@ def forget_catalogues() -> None:
     _catalogues.clear()
 
 
+def has_gradients() -> bool:
+    """Whether any field of the program has one."""
+    roots = (root.ptr for root in ti.FieldsBuilder._finalized_roots())
+    return any(leaf.has_adjoint() for root in roots for leaf in _leaves(root))
+
+
 def known_buffer(snode: Any) -> Buffer | None:
     return catalogue().known(snode)
 

@@ -3,42 +3,61 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import taichi as ti
+from taichi import _kernels
 from taichi._snode.snode_tree import SNodeTree
 from taichi.lang._ndarray import NdarrayHostAccessor
+from taichi.lang.argpack import ArgPack
 from taichi.lang.enums import AutodiffMode
 from taichi.lang.field import SNodeHostAccessor
 from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
-from ti_adstack.host import fields, kernels
+from ti_adstack.host import arguments, fields, graphs, kernels, profiler
 from ti_adstack.host.patches import Patches
 
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
-_REVERSE = AutodiffMode.REVERSE
+_NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
 
 
 class Listener(Protocol):
+    script: Any  # if it is set, each call goes through `call_in_script`, and it is told of each write
+
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None: ...
 
+    def known_launch(self, kernel: Any, args: tuple) -> Any:
+        """If there is one, `run` takes it, and Taichi's general path is skipped."""
+
+    def run(self, launch: Any, args: tuple) -> Any: ...
+
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any: ...
+
+    def call_in_script(self, kernel: Any, args: tuple, call: Callable[[], None]) -> None: ...
 
     def differentiates(self, kernel: Any) -> bool: ...
 
     def launch_adjoint(self, kernel: Any, args: tuple) -> None: ...
 
-    def write_element(self, key: Hashable, index: tuple[int, ...], write: Callable[[], None]) -> None:
+    def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None: ...
+
+    def read_element(self) -> None: ...
+
+    def write_element(self, key: Hashable, index: tuple[int, ...], value: Any, write: Callable[[], None]) -> None:
         """`key` is a field's buffer, if any kernel has met it, or the key of an ndarray."""
 
     def fill_needs_launch(self, key: Hashable) -> bool: ...
 
-    def cross_edge_of_block(self) -> None:
+    def clear_gradients(self, places: Sequence[Any], launch_kernel: Callable[[], None]) -> None: ...
+
+    def note_gradients(self) -> None: ...
+
+    def cross_edge_of_block(self, is_entering: bool) -> None:
         """A `grad_replaced` or `no_grad` block is about to begin or end."""
 
-    def open_tape(self) -> None: ...
+    def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any: ...
 
     def evaluate_tape(self, tape: Any, evaluate: Callable[[], None]) -> None: ...
 
@@ -48,12 +67,32 @@ class Listener(Protocol):
 
 
 def attach(listener: Listener, patches: Patches) -> None:
-    call, materialize = Kernel.__call__, Kernel.materialize
+    _attach_to_kernels(listener, patches)
+    _attach_to_memory(listener, patches)
+    _attach_to_tapes(listener, patches)
+    graphs.attach(listener.run_graph, patches)
+    profiler.attach(patches)
+
+
+def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
+    general_call, materialize = Kernel.__call__, Kernel.materialize
+    known_launch, run, launch = listener.known_launch, listener.run, listener.launch
 
     def __call__(kernel: Any, *args: Any, **keywords: Any) -> Any:
+        if listener.script:
+            args = kernels.bind_arguments(kernel, args, keywords)
+            return listener.call_in_script(kernel, args, lambda: call(kernel, args, {}))
+        if kernel.autodiff_mode is _NONE and not keywords and (known := known_launch(kernel, args)):
+            runtime = kernel.runtime
+            if runtime.target_tape and not runtime.grad_replaced:
+                runtime.target_tape.insert(kernel, args)
+            return run(known, args)
+        return call(kernel, args, keywords)
+
+    def call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Any:
         if kernel.autodiff_mode is _REVERSE and listener.differentiates(primal := kernels.primal_of(kernel)):
             return listener.launch_adjoint(primal, kernels.bind_arguments(primal, args, keywords))
-        return call(kernel, *args, **keywords)
+        return general_call(kernel, *args, **keywords)
 
     def compile_once(kernel: Any, key: Any = None, args: Any = None, arg_features: Any = None) -> None:
         if key in kernel.compiled_kernels or not is_watched(kernel):
@@ -65,8 +104,31 @@ def attach(listener: Listener, patches: Patches) -> None:
         materialize(kernel, key, *rest)
         return kernel.compiled_kernels.get(key)
 
+    def make_pack(original: Callable[..., None], pack: Any, *args: Any, **keywords: Any) -> None:
+        original(pack, *args, **keywords)
+        arguments.note_sent(pack, *pack.keys)
+
+    def set_member(original: Callable[..., None], pack: Any, name: str, value: Any) -> None:
+        original(pack, name, value)
+        arguments.note_sent(pack, name)
+
+    patches.replace(Kernel, "__call__", __call__)
+    patches.replace(Kernel, "materialize", compile_once)
+    patches.replace(Kernel, "launch_kernel", lambda kernel, compiled, *args: launch(kernel, compiled, args))
+    patches.around(ArgPack, "__init__", make_pack)
+    patches.around(ArgPack, "__setitem__", set_member)
+
+
+def _attach_to_memory(listener: Listener, patches: Patches) -> None:
     def fill(original: Callable[..., None], array: Any, value: Any) -> None:
         array._fill_by_kernel(value) if listener.fill_needs_launch(id(array.arr)) else original(array, value)
+
+    def set_gradient(original: Callable[..., None], array: Any, gradient: Any) -> None:
+        listener.note_gradients()
+        original(array, gradient)
+
+    def clear(original: Callable[..., None], places: tuple) -> None:
+        listener.clear_gradients(places, lambda: original(places))
 
     def destroy(original: Callable[..., None], tree: Any) -> None:
         if not tree.destroyed and tree.prog is ti.lang.impl.get_runtime().prog:
@@ -74,25 +136,39 @@ def attach(listener: Listener, patches: Patches) -> None:
             listener.forget_kernels()
         original(tree)
 
-    def enter(original: Callable[..., Any], tape: Any) -> Any:
-        listener.open_tape()
-        return original(tape)
-
-    def close(original: Callable[..., None], tape: Any, error_type: Any, *rest: Any) -> None:
-        listener.close_tape(tape, error_type is not None, lambda: original(tape, error_type, *rest))
-
-    launch = listener.launch
-    patches.replace(Kernel, "__call__", __call__)
-    patches.replace(Kernel, "materialize", compile_once)
-    patches.replace(Kernel, "launch_kernel", lambda kernel, compiled, *args: launch(kernel, compiled, args))
     patches.replace(SNodeHostAccessor, "setter", _watched_setter(listener, "snode", fields.known_buffer))
     patches.replace(NdarrayHostAccessor, "setter", _watched_setter(listener, "ndarray", id))
+    for accessor in (SNodeHostAccessor, NdarrayHostAccessor):
+        patches.replace(accessor, "getter", _watched_getter(listener))
     patches.around(ti.Ndarray, "fill", fill)
+    patches.around(ti.Ndarray, "_set_grad", set_gradient)
+    patches.around(_kernels, "clear_gradients", clear)
     patches.around(SNodeTree, "destroy", destroy)
+
+
+def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
+    def close(original: Callable[..., None], tape: Any, error_type: Any, *rest: Any) -> None:
+        try:
+            listener.close_tape(tape, error_type is not None, lambda: original(tape, error_type, *rest))
+        finally:
+            if tape.validation:
+                _restore_modes([function for function, _ in tape.calls], tape.modes)
+
+    def recover(original: Callable[..., None], manager: Any) -> None:
+        original(manager)
+        _restore_modes(manager.calls, manager.modes)
+
     patches.replace(PyTaichi, "grad_replaced", _BlockFlag(listener))
-    patches.around(ti.ad.Tape, "__enter__", enter)
+    patches.around(ti.ad.Tape, "__enter__", lambda enter, tape: listener.open_tape(tape, lambda: enter(tape)))
     patches.around(ti.ad.Tape, "grad", lambda grad, tape: listener.evaluate_tape(tape, lambda: grad(tape)))
     patches.around(ti.ad.Tape, "__exit__", close)
+    patches.around(ti.ad.FwdMode, "recover_kernels", recover)
+
+
+def _restore_modes(called: Sequence[Any], modes: Sequence[Any]) -> None:
+    """Taichi goes through them first to last, which leaves a kernel that was called twice in the changed mode."""
+    for kernel, mode in reversed(list(zip(called, modes, strict=False))):
+        kernel.autodiff_mode = mode
 
 
 def is_watched(kernel: Any) -> bool:
@@ -109,9 +185,23 @@ def _watched_setter(listener: Listener, variable: str, key_of: Callable[[Any], H
         if "adstack_target" not in attributes:
             attributes["adstack_target"] = inspect.getclosurevars(setter).nonlocals[variable]
         key = key_of(attributes["adstack_target"])
-        return lambda value, *index: listener.write_element(key, index, lambda: setter(value, *index))
+
+        def write(value: Any, *index: int) -> None:
+            if listener.script:
+                listener.script.note_write(lambda: accessor.setter(value, *index), accessor, index, value)
+            listener.write_element(key, index, value, lambda: setter(value, *index))
+
+        return write
 
     return property(get, lambda accessor, setter: vars(accessor).update(setter=setter))
+
+
+def _watched_getter(listener: Listener) -> property:
+    def get(accessor: Any) -> Callable[..., Any]:
+        listener.read_element()
+        return vars(accessor)["getter"]
+
+    return property(get, lambda accessor, getter: vars(accessor).update(getter=getter))
 
 
 class _BlockFlag:
@@ -123,7 +213,7 @@ class _BlockFlag:
     def __set__(self, runtime: Any, is_in_block: bool) -> None:
         try:
             if is_in_block or vars(runtime).get("grad_replaced"):
-                self._listener.cross_edge_of_block()
+                self._listener.cross_edge_of_block(is_in_block)
         finally:
             vars(runtime)["grad_replaced"] = is_in_block
 

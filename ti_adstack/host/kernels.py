@@ -3,21 +3,22 @@
 import contextlib
 import functools
 import operator
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from taichi._lib import core
 from taichi.lang import kernel_impl
-from taichi.lang.argpack import ArgPackType
+from taichi.lang.argpack import ArgPack, ArgPackType
 from taichi.lang.enums import AutodiffMode
 from taichi.lang.exception import TaichiAssertionError
 from taichi.lang.matrix import MatrixType
+from taichi.lang.snode import SNode
 from taichi.lang.struct import StructType
 from taichi.types import annotations, primitive_types
 from taichi.types.ndarray_type import NdarrayType
 
 from ti_adstack.errors import AdstackError, Location, OptionError
-from ti_adstack.host import state
+from ti_adstack.host import arguments, state
 
 Getter = Callable[[tuple], Any]
 
@@ -53,6 +54,36 @@ def unobserved() -> Iterator[None]:
         yield
     finally:
         runtime.target_tape, runtime.fwd_mode_manager = before
+
+
+def must_see_each_call() -> bool:
+    """Whether Taichi does more with the calls of the moment than list them."""
+    runtime = state.runtime()
+    tape = runtime.target_tape
+    return bool(runtime.fwd_mode_manager or (tape and (tape.validation or tape.grad_checker)))
+
+
+def run_as_block(call: tuple[Any, tuple] | None, run: Callable[[], None]) -> None:
+    """As the wrapper of a `grad_replaced` function would, given that function and its arguments if a Tape is open."""
+    runtime = state.runtime()
+    runtime.grad_replaced = True
+    try:
+        if call:
+            runtime.target_tape.insert(*call)
+        run()
+    finally:
+        runtime.grad_replaced = False
+
+
+def is_argument_pack(value: Any) -> bool:
+    return isinstance(value, ArgPack)
+
+
+def identity_of_node(value: Any) -> tuple | None:
+    """Taichi wraps its SNodes and expressions anew each time that it hands them out."""
+    if isinstance(value, SNode):
+        return SNode, value.ptr.id
+    return (core.Expr, value.get_underlying_ptr_address()) if isinstance(value, core.Expr) else None
 
 
 def unwrap(kernel: Any) -> tuple[Any, tuple]:
@@ -102,12 +133,8 @@ def is_taichis_own(kernel: Any) -> bool:
     return (kernel.func.__module__ or "").startswith("taichi.")
 
 
-def calling_line() -> Location | None:
-    """The innermost line on the Python stack that is neither Taichi's nor ours."""
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("taichi", "ti_adstack", "contextlib"):
-            return Location(frame.f_code.co_filename, line)
-    return None
+def is_validated(kernel: Any) -> bool:
+    return kernel.autodiff_mode is AutodiffMode.VALIDATION
 
 
 def location_of(kernel: Any) -> Location:
@@ -153,7 +180,7 @@ class Argument(NamedTuple):
 
 
 def _member(get: Getter, key: Any, args: tuple) -> Any:
-    return get(args)[key]
+    return arguments.member(get(args), key)
 
 
 def arguments_by_slot(kernel: Any) -> dict[tuple[int, ...], Argument]:

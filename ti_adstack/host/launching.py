@@ -24,8 +24,8 @@ def scalar_setter(type: Type) -> str:
 class ForwardLauncher:
     """The first launch takes the general path, and so does any with more than plain numbers and ndarrays."""
 
-    def __init__(self, kernel: Any, compiled: Any, may_cache_elements: bool) -> None:
-        self._kernel, self._compiled, self._may_cache_elements = kernel, compiled, may_cache_elements
+    def __init__(self, kernel: Any, compiled: Any) -> None:
+        self._kernel, self._compiled = kernel, compiled
         self._code: Any = None
         passed = [(k, a.annotation) for k, a in enumerate(kernel.arguments) if not _is_template(a.annotation)]
         self._slots = [(position, (slot,), *_passing(annotation)) for slot, (position, annotation) in enumerate(passed)]
@@ -36,8 +36,8 @@ class ForwardLauncher:
             return self._launch_first(args)
         context = self._compiled.make_launch_context()
         for position, slot, classes, setter in self._slots:
-            value = args[position]
-            if type(value) not in classes:
+            value: Any = args[position]
+            if not isinstance(args[position], classes):
                 return stock_launch(kernel, self._compiled, *args)
             if setter:
                 getattr(context, setter)(slot, value)
@@ -52,12 +52,7 @@ class ForwardLauncher:
 
     def _launch_first(self, args: tuple) -> Any:
         kernel, program = self._kernel, self._kernel.runtime.prog
-        if self._may_cache_elements:
-            returned = stock_launch(kernel, self._compiled, *args)
-        else:
-            # Taichi's cache key leaves the first setting out. The second is in it, and means nothing to a forward pass.
-            with state.configured(cache_loop_invariant_global_vars=False, ad_stack_size=1):
-                returned = stock_launch(kernel, self._compiled, *args)
+        returned = stock_launch(kernel, self._compiled, *args)
         if kernel.return_type is None and not kernel.has_print:
             self._code = program.compile_kernel(program.config(), program.get_device_caps(), self._compiled)
         return returned

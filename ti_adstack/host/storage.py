@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import taichi as ti
@@ -11,6 +11,7 @@ from taichi.lang import impl
 from ti_adstack.host import arrays, kernels, state
 from ti_adstack.ir import types
 from ti_adstack.ir.types import Type
+from ti_adstack.memory.spans import Allocate, Span, allocate_on_host, zeros_on_host
 
 Box = tuple[tuple[int, int], ...]
 
@@ -24,14 +25,6 @@ Axes: Any = ti.types.vector(_MOST_AXES, ti.i32)
 Int: Any = ti.i32
 
 
-class Saved(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-    def restore(self) -> None:
-        """May be called any number of times."""
-
-
 class Storage:
     """Zeroed memory on the current device."""
 
@@ -39,6 +32,12 @@ class Storage:
         shape = (max(count, 1), *row)  # Taichi takes no empty array
         self.count, self.nbytes = count, count * int(np.prod(row, initial=type.size))
         self.array = np.zeros(shape, type.numpy) if is_on_host() else arrays.OwnNdarray(type, *shape)
+
+
+def allocator(device: state.Device, zeroed: bool = False) -> Allocate:
+    if device.is_cpu:
+        return zeros_on_host if zeroed else allocate_on_host
+    return lambda type, count: Span(arrays.OwnNdarray(types.BY_NAME["i8"] if type is types.BOOL else type, count))
 
 
 def is_on_host() -> bool:

@@ -87,6 +87,7 @@ class Space(Word):
     SCRATCH = enum.auto()  # lasts for one launch
     RESULT = enum.auto()  # scratch that the runtime reads back
     RECORD = enum.auto()  # passes from a forward launch to its adjoint
+    LOG = enum.auto()  # holds what a forward launch overwrote, for a Tape to put back
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,7 @@ from ti_adstack.backends.taichi.signature import Signature
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.backends.taichi.tasks import KernelWriter
 from ti_adstack.ir.nodes import Buffer
-from ti_adstack.runtime.backward import Usage
+from ti_adstack.launch.backward import Usage
 
 
 class _NamesOnly(Signature):

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ti_adstack.errors import Location
+from ti_adstack.executor.commands import Clock
 from ti_adstack.ir.nodes import Buffer
+from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.choice import Choice
 from ti_adstack.reporting import facts, hints, sources
+from ti_adstack.reporting.inspection import Inspection
 from ti_adstack.reporting.loops import Loops, native_reason, overflows_default
-from ti_adstack.runtime.backward import Usage
-from ti_adstack.runtime.inspection import Inspection
-from ti_adstack.runtime.tape.history import Statistics
+from ti_adstack.session.log import Log, Round
 
 
 def describe_program(inspections: Sequence[Inspection]) -> list[facts.Kernel]:
@@ -28,6 +30,10 @@ def describe_kernel(inspection: Inspection, read: set[Buffer] | None = None) -> 
         line=where.line,
         source=sources.function_text(where),
         launches=inspection.launches,
+        forward=_compiler(usage.choice),
+        forward_reason=usage.choice.reason,
+        forward_seconds=_mean_seconds(usage, usage.instance.forward_clock),
+        backward_seconds=_mean_seconds(usage, usage.instance.backward_clock),
         backend=backend,
         backend_reason=backend_reason,
         stack_bytes=usage.stack_bytes if inspection.knows_stack_bytes else None,
@@ -40,13 +46,22 @@ def describe_kernel(inspection: Inspection, read: set[Buffer] | None = None) -> 
     )
 
 
-def describe_tape(statistics: Statistics) -> facts.Tape:
+def describe_others(log: Log) -> list[facts.OtherKernel]:
+    differentiated = {(instance.name, instance.where) for instance in log.kernels}
+    others = sorted((key for key in log.choices if key not in differentiated), key=lambda key: key[1])
+    return [facts.OtherKernel(key[0], *key[1], _compiler(log.choices[key]), log.choices[key].reason) for key in others]
+
+
+def describe_tape(summary: Round) -> facts.Tape:
+    statistics = summary.statistics
+    is_timed = summary.is_on_cpu and summary.seconds > 0
+    python_share = max(1 - summary.command_seconds / summary.seconds, 0.0) if is_timed else None
     saved: Counter[tuple[str, Location | None]] = Counter()
     for (name, where), size in statistics.saved.items():
         saved[sources.whole_name(name), where] += size
     return facts.Tape(
-        *_file_and_line(statistics.where),
-        launches=statistics.launches,
+        *_file_and_line(summary.where),
+        launches=summary.launches,
         budget_bytes=statistics.budget,
         saved_bytes=saved.total(),
         peak_bytes=statistics.peak_bytes,
@@ -57,7 +72,19 @@ def describe_tape(statistics: Statistics) -> facts.Tape:
             for (name, where), size in saved.most_common()
             if size
         ],
+        seconds=summary.seconds,
+        python_share=python_share,
+        hint=hints.freeze_hint(summary, python_share),
     )
+
+
+def _compiler(choice: Choice) -> facts.Compiler:
+    return "ti_adstack" if choice.is_ours else "taichi"
+
+
+def _mean_seconds(usage: Usage, clock: Clock) -> float | None:
+    """A GPU is not waited for, so the host's clock says nothing of it."""
+    return clock.seconds / clock.runs if clock.runs and usage.instance.device.is_cpu else None
 
 
 def _backend(usage: Usage) -> tuple[str | None, str | None]:

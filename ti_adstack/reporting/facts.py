@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 Basis = Literal["computed", "measured", "bound", "unknown"]
+Compiler = Literal["ti_adstack", "taichi"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Kernel:
     line: int
     source: str
     launches: int
+    forward: Compiler
+    forward_reason: str
+    forward_seconds: float | None
+    backward_seconds: float | None
     backend: str | None
     backend_reason: str | None
     stack_bytes: int | None
@@ -77,3 +82,18 @@ class Tape:
     checkpoints: int
     replays: int
     saved: list[Saved]
+    # Rounds of one Tape count as alike whatever they took.
+    seconds: float = dataclasses.field(compare=False)
+    python_share: float | None = dataclasses.field(compare=False)
+    hint: str | None = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherKernel:
+    """One that was launched, and not differentiated."""
+
+    name: str
+    file: str
+    line: int
+    forward: Compiler
+    forward_reason: str

@@ -6,17 +6,28 @@ from ti_adstack.errors import Location
 from ti_adstack.ir.nodes import Buffer, Op, Program, Space, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Parallel, Write, defined_by, result_of
+from ti_adstack.launch.backward import Usage
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import differentiable_sources
 from ti_adstack.reporting.facts import Hint
 from ti_adstack.reporting.sources import whole_name
-from ti_adstack.runtime.backward import Usage
+from ti_adstack.session.log import Round
+
+_LAUNCHES_WORTH_FREEZING, _SHARE_WORTH_FREEZING = 50, 0.3
 
 
 def hints_for(usage: Usage, read: set[Buffer] | None) -> list[Hint]:
     """`read` holds the fields whose values some kernel passes on; None if the other kernels are not known."""
     found = [*_no_gradient(usage), *_cut_paths(usage, read), *_warnings(usage), *_atomics(usage)]
     return list(dict.fromkeys(found))
+
+
+def freeze_hint(summary: Round, python_share: float | None) -> str | None:
+    """Only a round that repeats the last can tell, since any other has compiled or planned."""
+    is_worth_it = summary.launches >= _LAUNCHES_WORTH_FREEZING and (python_share or 0) >= _SHARE_WORTH_FREEZING
+    if summary.is_frozen or not summary.is_repeat or not is_worth_it:
+        return None
+    return "Much of this step is Python. Wrap the function that launches these kernels in ti_adstack.freeze."
 
 
 def passed_on(program: Program) -> set[Buffer]:

@@ -8,13 +8,13 @@ from ti_adstack.host.native import stacks
 from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import LoopSource, Op, Region, Space
 from ti_adstack.ir.ops import Foreign, Loop
+from ti_adstack.launch.backward import source_trips
+from ti_adstack.memory import spans
 from ti_adstack.options import format_size
 from ti_adstack.passes.analysis import depths
 from ti_adstack.passes.analysis.depths import UserLoop
 from ti_adstack.reporting import facts, sources
-from ti_adstack.runtime import scratch
-from ti_adstack.runtime.backward import source_trips
-from ti_adstack.runtime.inspection import Inspection, axes_of
+from ti_adstack.reporting.inspection import Inspection, axes_of
 
 STOCK_STACK_SIZE = 32
 
@@ -31,9 +31,9 @@ class Loops:
     def __init__(self, inspection: Inspection) -> None:
         self._inspection, self._usage = inspection, inspection.usage
         self._model = model = inspection.usage.case.model
-        self._written, self._axes = depths.user_loops(model.source), axes_of(model.source)
-        self._most_trips = source_trips(model, self._usage.numbers)
-        self._chains = depths.chain_depths(model.source, self._trips)
+        self._written, self._axes = depths.user_loops(model.lowered.program), axes_of(model.lowered.program)
+        self._most_trips = source_trips(model, self._usage.bindings)
+        self._chains = depths.chain_depths(model.lowered.program, self._trips)
         self._planned: dict[LoopSource | None, list[Op]] = defaultdict(list)
         for op in self._usage.sizing.derivative.plans if self._usage.sizing else ():
             assert isinstance(op, Loop)
@@ -41,7 +41,7 @@ class Loops:
 
     @property
     def native_stack_size(self) -> int | None:
-        return stacks.stack_size(self._model.source, survey(self._model.trace), self._trips)
+        return stacks.stack_size(self._model.lowered.program, survey(self._usage.instance.trace), self._trips)
 
     def describe(self) -> list[facts.Loop]:
         return [self._describe(loop) for loop in self._written.values()]
@@ -109,7 +109,7 @@ class Loops:
         own = [stack for stack in sizing.run.variant.scratch if stack.space is Space.STACK and stack.handle in planned]
         if own and not self._inspection.knows_stack_bytes:
             return None, None
-        per_thread = sum(scratch.elements(stack, sizing.run.numbers) * stack.type.size for stack in own)
+        per_thread = sum(spans.elements(stack, sizing.run.numbers) * stack.type.size for stack in own)
         return sum(sizing.bytes[op] for op in planned), per_thread
 
     def _native_stack_size_of(self, loop: UserLoop) -> int | None:
@@ -121,8 +121,8 @@ class Loops:
             return self._trips(op) if is_related else 0
 
         outermost = self._written[loop.path[0]].ops[0]
-        alone = self._model.source.with_body(Region(ops=[outermost]))
-        return stacks.stack_size(alone, survey(self._model.trace), trips)
+        alone = self._model.lowered.program.with_body(Region(ops=[outermost]))
+        return stacks.stack_size(alone, survey(self._usage.instance.trace), trips)
 
 
 def native_reason(foreign: Foreign | None) -> str:

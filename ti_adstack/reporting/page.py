@@ -1,6 +1,7 @@
 """The report as HTML, with nothing to fetch and no script."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jinja2
@@ -16,7 +17,13 @@ class Line(NamedTuple):
     saved: list[facts.Saved]
 
 
-def render(kernels: list[facts.Kernel], tapes: list[facts.Tape], adjoints: list[str], is_document: bool) -> str:
+def render(
+    kernels: list[facts.Kernel],
+    others: Sequence[facts.OtherKernel],
+    tapes: list[facts.Tape],
+    adjoints: list[str],
+    is_document: bool,
+) -> str:
     """Without `is_document`, an element to put in a notebook's page."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ti_adstack.reporting", ""),
@@ -29,6 +36,7 @@ def render(kernels: list[facts.Kernel], tapes: list[facts.Tape], adjoints: list[
     saved = tapes[-1].saved if tapes else []
     return environment.get_template("page.html.j2").render(
         kernels=[(kernel, _annotated(kernel, saved), text) for kernel, text in zip(kernels, adjoints, strict=True)],
+        others=others,
         tapes=wording.distinct_tapes(tapes),
         bars=chart.memory_bars(kernels, tapes),
         is_document=is_document,

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ti_adstack.errors import OptionError
-from ti_adstack.reporting import collect, facts
-from ti_adstack.runtime import inspection
-from ti_adstack.runtime.backward import Usage
-from ti_adstack.runtime.dispatch import dispatcher
+from ti_adstack.launch.backward import Usage
+from ti_adstack.reporting import collect, facts, inspection
+from ti_adstack.session.dispatch import dispatcher
 
 # It rises only when a key goes away or changes its meaning.
 _FORMAT_VERSION = 1
@@ -18,13 +17,20 @@ _FORMAT_VERSION = 1
 class Report:
     """What the gradients of some kernels take, and why. Print it, or let a notebook show it."""
 
-    def __init__(self, kernels: list[facts.Kernel], tapes: list[facts.Tape], usages: Sequence[Usage]) -> None:
-        self._kernels, self._tapes, self._usages = kernels, tapes, usages
+    def __init__(
+        self,
+        kernels: list[facts.Kernel],
+        tapes: list[facts.Tape],
+        usages: Sequence[Usage],
+        others: Sequence[facts.OtherKernel] = (),
+    ) -> None:
+        self._kernels, self._tapes, self._usages, self._others = kernels, tapes, usages, others
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": _FORMAT_VERSION,
             "kernels": [dataclasses.asdict(kernel) for kernel in self._kernels],
+            "other_kernels": [dataclasses.asdict(kernel) for kernel in self._others],
             "tapes": [dataclasses.asdict(tape) for tape in self._tapes],
         }
 
@@ -48,7 +54,7 @@ class Report:
     def __rich__(self) -> Any:
         from ti_adstack.reporting import terminal
 
-        return terminal.renderable(self._kernels, self._tapes)
+        return terminal.renderable(self._kernels, self._others, self._tapes)
 
     def __repr__(self) -> str:
         from ti_adstack.reporting import terminal
@@ -62,7 +68,8 @@ class Report:
         from ti_adstack.reporting import page
         from ti_adstack.reporting.adjoints import adjoint_text
 
-        return page.render(self._kernels, self._tapes, [adjoint_text(usage) for usage in self._usages], is_document)
+        adjoints = [adjoint_text(usage) for usage in self._usages]
+        return page.render(self._kernels, self._others, self._tapes, adjoints, is_document)
 
 
 def report(kernel: Any = None, /, *args: Any, **keywords: Any) -> Report:
@@ -74,5 +81,6 @@ def report(kernel: Any = None, /, *args: Any, **keywords: Any) -> Report:
         found = inspection.inspect_call(kernel, args, keywords)
         return Report([collect.describe_kernel(found)], [], [found.usage])
     logged = sorted(inspection.inspect_log(), key=lambda found: found.usage.instance.where)
-    tapes = [collect.describe_tape(statistics) for statistics in dispatcher.log.tapes]
-    return Report(collect.describe_program(logged), tapes, [found.usage for found in logged])
+    tapes = [collect.describe_tape(summary) for summary in dispatcher.log.tapes]
+    others = collect.describe_others(dispatcher.log)
+    return Report(collect.describe_program(logged), tapes, [found.usage for found in logged], others)

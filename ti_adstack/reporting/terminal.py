@@ -2,7 +2,7 @@
 
 import io
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -19,11 +19,13 @@ _NARROWEST, _WIDEST = 80, 140
 _RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
-def renderable(kernels: list[facts.Kernel], tapes: list[facts.Tape]) -> RenderableType:
-    sections = [Group(*_kernel(kernel)) for kernel in kernels]
+def renderable(
+    kernels: list[facts.Kernel], others: Sequence[facts.OtherKernel], tapes: list[facts.Tape]
+) -> RenderableType:
+    sections = [Group(*_kernel(kernel)) for kernel in kernels] or [Group(_text(wording.NOTHING_YET))]
+    if others:
+        sections.append(Group(_title(wording.OTHER_KERNELS, ""), _summary(wording.others_summary(others))))
     sections += [Group(*_tape(tape, note)) for tape, note in wording.distinct_tapes(tapes)]
-    if not sections:
-        return _text(wording.NOTHING_YET)
     return Group(sections[0], *(Group("", section) for section in sections[1:]))
 
 

@@ -1,12 +1,14 @@
 """Facts as phrases, the same in the terminal and on the page."""
 
 import os
+from collections.abc import Sequence
 
 from ti_adstack.options import format_size
 from ti_adstack.reporting import facts
 from ti_adstack.reporting.loops import STOCK_STACK_SIZE
 
 NOTHING_YET = "No kernel has been differentiated yet. Call ti_adstack.install() before the Tape or kernel.grad()."
+OTHER_KERNELS = "Other forward passes"
 _UNKNOWN = "depends on data"
 
 
@@ -68,12 +70,29 @@ def stock_need(kernel: facts.Kernel) -> str:
     return f"needs ad_stack_size={kernel.native_ad_stack_size}; its default of {STOCK_STACK_SIZE} {verdict}"
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.1f} {unit}"
+
+
+def forward_pass(kernel: facts.Kernel | facts.OtherKernel) -> str:
+    return f"compiled by {'Taichi' if kernel.forward == 'taichi' else kernel.forward}: {kernel.forward_reason}"
+
+
+def others_summary(others: Sequence[facts.OtherKernel]) -> dict[str, str]:
+    return {f"{kernel.name} ({place(kernel.file, kernel.line)})": forward_pass(kernel) for kernel in others}
+
+
 def kernel_summary(kernel: facts.Kernel) -> dict[str, str]:
     summary = {
         "gradient": counted(kernel.launches, "launch", "launches") if kernel.launches else "analysed, not run",
+        "forward pass": forward_pass(kernel),
         "back end": (kernel.backend or "none") + (f" ({kernel.backend_reason})" if kernel.backend_reason else ""),
         "stacks": stacks(kernel),
     }
+    times = {"forward": kernel.forward_seconds, "backward": kernel.backward_seconds}
+    if measured := [f"{duration(seconds)} {name}" for name, seconds in times.items() if seconds is not None]:
+        summary["each launch"] = ", ".join(measured)
     if kernel.recorded_bytes != 0:
         summary["recorded"] = size(kernel.recorded_bytes)
     if kernel.loops:
@@ -90,10 +109,12 @@ def tape_summary(tape: facts.Tape) -> dict[str, str]:
         "launches": number(tape.launches),
         "saved": saved if tape.saved_bytes or tape.peak_bytes else "nothing",
         "checkpoints": f"{tape.checkpoints:,}, with {replays} replayed" if tape.checkpoints else "none",
-    }
+        "time": duration(tape.seconds)
+        + ("" if tape.python_share is None else f", {tape.python_share:.0%} of it Python"),
+    } | ({"hint": tape.hint} if tape.hint else {})
 
 
 def distinct_tapes(tapes: list[facts.Tape]) -> list[tuple[facts.Tape, str]]:
-    """An optimisation opens the same Tape on every step. Each is shown once, with a note of how often."""
-    distinct = [tape for position, tape in enumerate(tapes) if tape not in tapes[:position]]
+    """An optimisation opens the same Tape on every step. The latest of each is shown, with a note of how often."""
+    distinct = [tape for position, tape in enumerate(tapes) if tape not in tapes[position + 1 :]]
     return [(tape, f"{tapes.count(tape)} alike" if tapes.count(tape) > 1 else "") for tape in distinct]

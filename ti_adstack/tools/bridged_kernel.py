@@ -6,12 +6,12 @@ from typing import Any
 import taichi as ti
 
 from ti_adstack.capture.lowering import lower
-from ti_adstack.errors import OptionError, UnsupportedError
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import OptionError, UnsupportedError, calling_line
 from ti_adstack.host import kernels, state
 from ti_adstack.ir.nodes import Buffer, Space, written_buffers
 from ti_adstack.ir.types import Type
-from ti_adstack.runtime.dispatch import dispatcher
-from ti_adstack.runtime.instance import Instance
+from ti_adstack.session.dispatch import dispatcher
 
 
 class BridgedKernel:
@@ -29,7 +29,6 @@ class BridgedKernel:
         return dispatcher.own_instance(self.kernel, args)
 
     def positions_of(self, instance: Instance) -> dict[Buffer, int]:
-        assert instance.trace
         names = {self._declared[k].name: k for k in self.array_positions}
         for buffer in instance.trace.arrays:
             if buffer.name not in names:
@@ -64,4 +63,4 @@ class BridgedKernel:
 
     def bad_argument(self, position: int, problem: str, fix: str) -> OptionError:
         reason = f"argument `{self._declared[position].name}` of `{self.name}` {problem}."
-        return OptionError(reason, kernels.calling_line(), fix)
+        return OptionError(reason, calling_line(), fix)

@@ -4,20 +4,21 @@ The kernel sees detached aliases of the user's tensors, whose gradients are ours
 user's `.grad` except by torch, which is what keeps a gradient from being counted twice.
 """
 
-import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import taichi as ti
 import torch
 
-from ti_adstack.backends.interface import Memory
+from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, UnsupportedError
-from ti_adstack.host import arrays, kernels, state
-from ti_adstack.runtime.backward import Backward
-from ti_adstack.runtime.dispatch import dispatcher
-from ti_adstack.runtime.launch import Launch
+from ti_adstack.host import kernels, state
+from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.forward import Forward
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import NOTHING, Recorded
+from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.tools.bridged_kernel import BridgedKernel
 
 
@@ -84,12 +85,12 @@ class _Kernel(torch.autograd.Function):
             has_gradient = needs_gradient or (k in request.written and tensor.is_floating_point())
             aliases[k] = alias.requires_grad_(request.is_differentiated and has_gradient)
         args = tuple(aliases.get(k, value) for k, value in enumerate(request.args))
-        launch = Launch(request.bridged.instance(args), args, taped=request.is_differentiated)
-        positions = request.bridged.positions_of(launch.instance)
-        for buffer, k in positions.items():
-            # Taichi's own launch would allocate gradients that it never uses.
-            aliases[k].requires_grad_(launch.runs_forward and buffer.grad is not None)
-        _in_step_with_torch(tensors, lambda: launch.forward(dispatcher.registry.seeds))
+        launch = Launch(request.bridged.instance(args), args)
+        forward, positions = Forward(launch, request.is_differentiated), request.bridged.positions_of(launch.instance)
+        if not forward.choice.is_ours:
+            for alias in aliases.values():
+                alias.requires_grad_(False)  # Taichi's own launch would allocate gradients that it never uses
+        recorded = _in_step_with_torch(tensors, lambda: _run_forward(launch, forward))
 
         results = {k: aliases[k].detach() for k in request.written}
         if request.is_differentiated:
@@ -99,22 +100,20 @@ class _Kernel(torch.autograd.Function):
             for k in (positions[part.buffer] for part in footprint.needs_on_entry):
                 kept[k] = torch.zeros_like(given[k]) if k in request.fresh else given[k]
             ctx.save_for_backward(*kept.values())
-            ctx.kept, ctx.request, ctx.launch, ctx.runtime = list(kept), request, launch, state.runtime()
+            # Only torch holds tensors from here on, so it frees them, and sees if they are modified.
+            ctx.kept, ctx.request, ctx.runtime = list(kept), request, state.runtime()
+            ctx.instance, ctx.case, ctx.forward_pass, ctx.recorded = launch.instance, launch.case, forward, recorded
             ctx.layouts = {k: (alias.shape, alias.dtype, alias.device) for k, alias in aliases.items()}
             ctx.mark_non_differentiable(*(result for result in results.values() if not result.is_floating_point()))
-            # Only torch holds tensors from here on, so it frees them, and sees if they are modified.
-            launch.args, launch.arrays = (), {}
-            launch.bindings = {key: value for key, value in launch.bindings.items() if not isinstance(value, Memory)}
         return tuple(results.values())
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        request, launch = ctx.request, copy.copy(ctx.launch)
-        _require_first_order(launch, ctx.runtime)
+        request, instance, aliases = ctx.request, ctx.instance, {}
+        _require_first_order(instance, ctx.runtime)
         kept = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
         seeded = dict(zip(request.written, seeds, strict=True))
-        launch.bindings, launch.arrays, aliases = dict(launch.bindings), {}, {}
-        for buffer, k in request.bridged.positions_of(launch.instance).items():
+        for buffer, k in request.bridged.positions_of(instance).items():
             shape, dtype, device = ctx.layouts[k]
             if k in kept:
                 # The forward pass wrote to a copy, so the adjoint must not find it sharing memory either.
@@ -126,10 +125,9 @@ class _Kernel(torch.autograd.Function):
                 alias.requires_grad_()  # or Taichi's own adjoint, where it serves, takes the array for a constant
                 # The adjoint of a store clears its gradient, and a seed may be shared or broadcast.
                 alias.grad = _packed(seeded[k], is_copied=True) if k in seeded else torch.zeros_like(alias)
-            array = launch.arrays[buffer] = arrays.describe(alias, launch.instance.device.is_cpu)
-            launch.bindings[buffer] = Memory(array.owner, array.start)
-        launch.args = tuple(aliases.get(k, value) for k, value in enumerate(request.args))
-        _in_step_with_torch(seeds, lambda: _run_adjoint(launch))
+        launch = Launch(instance, tuple(aliases.get(k, value) for k, value in enumerate(request.args)))
+        launch.case = ctx.case  # for which the arrays may have been one and the same
+        _in_step_with_torch(seeds, lambda: _run_adjoint(launch, ctx.forward_pass, ctx.recorded))
         wanted = zip(request.positions, ctx.needs_input_grad[1:], strict=True)
         return None, *(aliases[k].grad if needs_gradient else None for k, needs_gradient in wanted)
 
@@ -143,8 +141,7 @@ def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _require_first_order(launch: Launch, runtime: Any) -> None:
-    instance = launch.instance
+def _require_first_order(instance: Instance, runtime: Any) -> None:
     if torch.is_grad_enabled():
         reason = f"`{instance.name}` has no second derivative, and this backward pass has create_graph=True."
         raise UnsupportedError(reason, instance.where, "Leave create_graph out, or write this step in torch.")
@@ -153,20 +150,27 @@ def _require_first_order(launch: Launch, runtime: Any) -> None:
         raise AdstackError(reason, instance.where, "Call backward() first.")
 
 
-def _run_adjoint(launch: Launch) -> None:
-    backward = Backward(launch, launch.instance.options.budget)
+def _run_forward(launch: Launch, forward: Forward) -> Recorded:
+    if not forward.is_recording:
+        forward.once(launch)()
+        return NOTHING
+    seeds = dispatcher.registry.seeds.next() if launch.case.model.draws else {}
+    return forward.recorder(launch, (), None)[0](seeds, True, None)
+
+
+def _run_adjoint(launch: Launch, forward: Forward, recorded: Recorded) -> None:
+    backward = Backward(launch, forward, launch.instance.options.budget)
     backward.compile()
-    backward.count_trips()
-    backward.require_fit()
-    backward.run()
-    dispatcher.log.note(backward)
+    backward.command(recorded, False, dispatcher.log.note)()
+    dispatcher.log.launches[launch.instance] += 1
 
 
-def _in_step_with_torch(tensors: Sequence[torch.Tensor], run: Any) -> None:
+def _in_step_with_torch(tensors: Sequence[torch.Tensor], run: Callable[[], Any]) -> Any:
     """Taichi and torch each have a CUDA stream of their own."""
     if device := next((tensor.device for tensor in tensors if tensor.is_cuda), None):
         torch.cuda.current_stream(device).synchronize()
     with kernels.unobserved():
-        run()
+        result = run()
     if not state.device().is_cpu:
         ti.sync()
+    return result

@@ -1,9 +1,9 @@
 """A program compiled for the CPU, and its launch."""
 
-import ctypes
 import functools
 import math
 import struct
+from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +13,7 @@ from ti_adstack.backends.llvm.frame import POOL, RUN_POOL
 from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
+from ti_adstack.executor.commands import HEADER_WORDS, NativeCommand
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space
 from ti_adstack.ir.ops import Loop, Parallel, Svd
@@ -56,7 +57,7 @@ class LlvmExecutable:
         self._emitter = EntryEmitter(self._lanes, chooser)
         self._workers = [task.workers for task in tasks if isinstance(task, Parallel)]
         self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
-        self._launch: Callable[[Bindings], None] | None = None
+        self._code: Any = None
 
     def threads_of(self, stack: Buffer, numbers: Mapping[Any, Any]) -> int:
         task = self._tasks.get(stack)  # None if flattening the addresses showed that nothing reads the stack
@@ -72,7 +73,7 @@ class LlvmExecutable:
         return str(self._module)
 
     def compile(self) -> None:
-        if self._launch is None:
+        if self._code is None:
             ops = list(self._program.body.walk())
             inline = sum(op.operator in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
             quick = len(ops) > _LARGE_PROGRAM
@@ -80,37 +81,32 @@ class LlvmExecutable:
             self._code = jit.compile_module(
                 self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, quick=quick
             )
-            self._launch = self._launcher()
 
-    def __call__(self, bindings: Bindings) -> None:
-        if self._launch is None:
-            self.compile()
-            assert self._launch
-        self._launch(bindings)
+    def command(self, bindings: Bindings) -> NativeCommand:
+        template, numbers, spans = self._frame
+        words = template[:]
+        for param, offset, pack in numbers:
+            pack(words, offset, bindings[param])
+        held = [self._code]
+        for buffer, position in spans:
+            held.append(span := bindings[buffer])
+            words[position] = span.address
+        if any(bindings[param] > 1 for param in self._workers):
+            threads.pool().use_threads(self._thread_count)
+        return NativeCommand(words, held)
 
-    def _launcher(self) -> Callable[[Bindings], None]:
-        """Fills in once what no launch changes."""
-        pool, slots = threads.pool(), self._emitter.frame.slots
+    @functools.cached_property
+    def _frame(self) -> tuple[array, list[tuple[Param, int, Callable[..., None]]], list[tuple[Buffer, int]]]:
+        """A command with what no launch changes, and where the numbers and the spans go."""
+        pool = threads.pool()
+        slots = {key: HEADER_WORDS + slot for key, slot in self._emitter.frame.slots.items()}
         fixed: dict[Any, int] = {POOL: pool.address, RUN_POOL: pool.run_address}
         fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space is Space.FIELD})
-        frame = (ctypes.c_uint64 * len(slots))(*(fixed.get(key, 0) for key in slots))
-        numbers = [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)]
-        arrays = [(key, slot) for key, slot in slots.items() if isinstance(key, Buffer) and key not in fixed]
-        entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.address)
-        address, workers, most_helpers = ctypes.addressof(frame), self._workers, self._thread_count - 1
-
-        def launch(bindings: Bindings) -> None:
-            for param in workers:
-                if bindings[param] > 1:
-                    pool.wake(min(max([bindings[other] for other in workers]) - 1, most_helpers))
-                    break
-            for param, offset, pack in numbers:
-                pack(frame, offset, bindings[param])
-            for buffer, slot in arrays:
-                frame[slot] = bindings[buffer].address
-            entry(address)
-
-        return launch
+        return (
+            array("Q", [self._code.address, 0, 0, *(fixed.get(key, 0) for key in slots)]),
+            [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)],
+            [(key, slot) for key, slot in slots.items() if isinstance(key, Buffer) and key not in fixed],
+        )
 
 
 def _packer(param: Param) -> Callable[..., None]:

@@ -9,6 +9,7 @@ from ti_adstack.backends.taichi.settings import settings_for
 from ti_adstack.backends.taichi.signature import Getter
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.backends.taichi.tasks import KernelWriter
+from ti_adstack.executor.commands import Command
 from ti_adstack.host.generated import GeneratedKernel, KernelSource
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Param, Program
@@ -36,8 +37,6 @@ class TaichiExecutable:
         if self._kernel is None:
             self._kernel = GeneratedKernel(self._written[0], self._settings)
 
-    def __call__(self, bindings: Bindings) -> None:
-        if self._kernel is None:
-            self.compile()
-            assert self._kernel
-        self._kernel([get(bindings) for get in self._written[1]])
+    def command(self, bindings: Bindings) -> Command:
+        assert self._kernel
+        return functools.partial(self._kernel, [get(bindings) for get in self._written[1]])

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ti_adstack.backends.interface import Bindings, pool_of
+from ti_adstack.backends.interface import Bindings
 from ti_adstack.backends.taichi.expressions import Code
 from ti_adstack.backends.taichi.library import NAMESPACE
 from ti_adstack.backends.taichi.listing import Names
@@ -13,6 +13,7 @@ from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.host.generated import Parameter
 from ti_adstack.ir.nodes import Buffer, Const, Container, Param
 from ti_adstack.ir.types import I32, Type
+from ti_adstack.memory.spans import group_of
 
 Getter = Callable[[Bindings], Any]
 
@@ -39,7 +40,7 @@ class Signature:
         return self._argument(buffer, buffer.name, lambda bindings: bindings[buffer].owner, buffer.type, rank, element)
 
     def pool(self, buffer: Buffer) -> Code:
-        space, type = pool = pool_of(buffer)
+        space, type = pool = group_of(buffer)
         return self._argument(pool, f"{space}_{type}", lambda bindings: bindings[buffer].owner, type, 1)
 
     def offset(self, buffer: Buffer) -> Code:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from ti_adstack.backends.interface import pool_of
 from ti_adstack.backends.taichi import blocks, expressions, inlining
 from ti_adstack.backends.taichi.expressions import Code, call, cast, infix, literal, negation
 from ti_adstack.backends.taichi.listing import Listing, string_literals
@@ -14,6 +13,7 @@ from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Region, Space
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Cell, CellAction, Load, Print, Scalar, Store, Svd, WarpSum
 from ti_adstack.ir.types import I32, Type
+from ti_adstack.memory.spans import group_of
 
 _LONGEST_INLINED = 72  # characters
 
@@ -195,7 +195,7 @@ class StatementWriter:
 
 
 def _stored_type(buffer: Buffer) -> Type:
-    return buffer.type if buffer.is_users else pool_of(buffer)[1]
+    return buffer.type if buffer.is_users else group_of(buffer)[1]
 
 
 def _shifted(index: Code, offset: int) -> Code:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import Location, OptionError
-from ti_adstack.host import kernels, observation, state
+from ti_adstack.errors import Location, OptionError, calling_line
+from ti_adstack.host import observation, state
+from ti_adstack.host.stores import HostStore
 from ti_adstack.passes.analysis import boxes
-from ti_adstack.runtime.dispatch import dispatcher
-from ti_adstack.runtime.stores import Store
+from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.tools.gradcheck import findings, survey
 from ti_adstack.tools.gradcheck.differences import Ladder
 from ti_adstack.tools.gradcheck.findings import GradcheckError, Summary
@@ -45,7 +45,7 @@ def gradcheck(
 
     Returns a summary, or raises an AdstackError that names the first launch and the element that disagree.
     """
-    where = kernels.calling_line()
+    where = calling_line()
     if not callable(function):
         raise OptionError(f"gradcheck cannot call {function!r}.", where, "Write gradcheck(kernel, *args).")
     for name, value in (("rtol", rtol), ("step", step)):
@@ -67,7 +67,7 @@ def gradcheck(
     return summary(needs_install=not all(map(dispatcher.differentiates, runner.kernels)))
 
 
-def _loss_store(memory: Memory, loss: Any, where: Location | None) -> Store:
+def _loss_store(memory: Memory, loss: Any, where: Location | None) -> HostStore:
     stores = memory.meet_object(loss) if isinstance(loss, (ti.Field, ti.Ndarray)) or hasattr(loss, "grad") else []
     if len(stores) != 1 or boxes.volume(stores[0].whole) != 1 or stores[0] not in memory.gradients:
         fix = "Pass the field, ndarray or tensor that you would give to ti.ad.Tape."
@@ -76,7 +76,7 @@ def _loss_store(memory: Memory, loss: Any, where: Location | None) -> Store:
 
 
 def _check(
-    runner: Runner, wanted: set[Store] | None, rtol: float | None, step: float | None, where: Location | None
+    runner: Runner, wanted: set[HostStore] | None, rtol: float | None, step: float | None, where: Location | None
 ) -> Callable[..., Summary]:
     memory, random = runner.memory, np.random.default_rng(0)
     calls = runner.run(Watcher(), {})

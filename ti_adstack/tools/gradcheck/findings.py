@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from ti_adstack.errors import AdstackError, Location
-from ti_adstack.runtime.stores import Store
+from ti_adstack.host.stores import HostStore
 from ti_adstack.tools.gradcheck.probes import Probe
 from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
 from ti_adstack.tools.gradcheck.survey import Input
@@ -36,7 +36,7 @@ def listed(names: tuple[str, ...] | list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def element_name(runner: Runner, store: Store, element: int) -> str:
+def element_name(runner: Runner, store: HostStore, element: int) -> str:
     """As the user would index it."""
     index = np.unravel_index(element, [end for _, end in store.whole])
     offsets = (0,) * len(index) if store.array else store.buffer.handle.offsets

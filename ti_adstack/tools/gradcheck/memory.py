@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import LimitError
+from ti_adstack.errors import LimitError, calling_line
 from ti_adstack.host import arrays, fields, kernels, state
+from ti_adstack.host.stores import HostStore, Stores, slices
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.ir.types import BY_NAME
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.stores import restore
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
-from ti_adstack.runtime.stores import Store, Stores, restore_all, slices
-from ti_adstack.runtime.tape.regions import Snapshot
 
 # A sparse field is read as a dense array.
 _MOST_SPARSE_ELEMENTS = 2**27
@@ -22,13 +23,14 @@ _MOST_SPARSE_ELEMENTS = 2**27
 
 class Memory:
     def __init__(self) -> None:
-        self.stores = Stores(state.device().is_cpu)
-        self.gradients: dict[Store, Store] = {}
+        self.stores = Stores(state.device())
+        self.gradients: dict[HostStore, HostStore] = {}
         self.is_busy = False  # the launches and accesses of the moment are the check's own
         self.ignores_new_arrays = False  # once the function is known: each run makes its temporaries anew
-        self._originals = Snapshot(self.stores)
-        self._changed: set[Store] = set()  # since the last `restore`
-        self._array_names: dict[Store, str] = {}
+        self._originals = Snapshot()
+        self._changed: set[HostStore] = set()  # since the last `restore`
+        self._array_names: dict[HostStore, str] = {}
+        self._owners: dict[int, Any] = {}  # kept alive, since stores hold ndarrays weakly
         self._tensors_without_gradient: list[Any] = []
 
     @contextlib.contextmanager
@@ -40,11 +42,13 @@ class Memory:
         finally:
             self.is_busy = was_busy
 
-    def meet(self, buffer: Buffer, array: arrays.Array | None, may_change: bool) -> Store:
+    def meet(self, buffer: Buffer, array: arrays.Array | None, may_change: bool) -> HostStore:
         """Keep the present values of whatever the user's code, or the check itself, may change."""
         if array and self.ignores_new_arrays and not self.stores.get(array.key):
-            return Store(buffer, array, self.stores.is_cpu)
+            return HostStore(buffer, array, self.stores)
         store = self.stores.of(buffer, array)
+        if array:
+            self._owners[id(array.owner)] = array.owner
         if array and buffer.name:
             self._array_names.setdefault(store, buffer.name)
         if buffer.grad and store not in self.gradients:
@@ -58,25 +62,25 @@ class Memory:
                 self.meet(buffer.structure, None, may_change=True)
             with self.privately():
                 self._originals.save(store, store.whole)
-            for field in self.stores.below(store) if store.is_structure else ():
+            for field in store.inside:
                 self.meet(field.buffer, None, may_change=True)
         return store
 
-    def meet_object(self, memory: Any) -> list[Store]:
+    def meet_object(self, memory: Any) -> list[HostStore]:
         """The stores of a field, an ndarray or a tensor."""
         if isinstance(memory, ti.StructField):
             return [store for key in memory.keys for store in self.meet_object(memory.get_member_field(key))]
         if isinstance(memory, ti.Field):
             state.runtime().materialize()
             return [self.meet(buffer, None, may_change=True) for buffer in fields.buffers_of(memory)]
-        array = arrays.describe(memory, self.stores.is_cpu)
+        array = arrays.describe(memory, self.stores.device.is_cpu)
         type = BY_NAME[_scalar_name(memory.dtype)] if array.is_external else state.ir_type(memory.dtype)
         buffer = Buffer("", type, (), Space.ARRAY)
         if getattr(memory, "requires_grad", False) or getattr(memory, "grad", None) is not None:
             buffer.grad = Buffer("", type, (), Space.ARRAY, is_gradient=True)
         return [self.meet(buffer, array, may_change=True)]
 
-    def _meet_gradient(self, store: Store, buffer: Buffer) -> None:
+    def _meet_gradient(self, store: HostStore, buffer: Buffer) -> None:
         array = None
         if store.array:
             owner = store.array.owner
@@ -84,14 +88,14 @@ class Memory:
                 self._tensors_without_gradient.append(owner)
             if (gradient := arrays.gradient_of(owner)) is None:
                 return
-            array = arrays.describe(gradient, self.stores.is_cpu)
+            array = arrays.describe(gradient, self.stores.device.is_cpu)
         self.gradients[store] = self.stores.of(buffer, array)
         self.meet(buffer, array, may_change=True)
 
-    def name(self, store: Store) -> str:
+    def name(self, store: HostStore) -> str:
         return self._array_names.get(store) or store.buffer.name
 
-    def read(self, store: Store, box: Box | None = None) -> np.ndarray:
+    def read(self, store: HostStore, box: Box | None = None) -> np.ndarray:
         where = slices(store.whole if box is None else box)
         if store.view is not None:
             return np.array(store.view[where], np.float64)
@@ -100,7 +104,7 @@ class Memory:
         with self.privately():
             return np.array(self._owner(store).to_numpy()[where], np.float64)
 
-    def write(self, store: Store, values: np.ndarray | float) -> None:
+    def write(self, store: HostStore, values: np.ndarray | float) -> None:
         """Of a sparse field, only the active cells are written."""
         shape = [end for _, end in store.whole]
         self._changed.add(store)
@@ -110,7 +114,7 @@ class Memory:
             with self.privately():
                 self._owner(store).from_numpy(np.full(shape, values, store.buffer.type.numpy))
 
-    def clear(self, store: Store) -> None:
+    def clear(self, store: HostStore) -> None:
         if store.array or store.view is not None:
             self.write(store, 0.0)
         else:
@@ -121,24 +125,24 @@ class Memory:
     def restore(self) -> None:
         changed, self._changed = self._changed, set()
         # Putting cells back can drop the values in them.
-        changed.update([field for store in changed if store.is_structure for field in self.stores.below(store)])
+        changed.update([field for store in changed for field in store.inside])
         with self.privately():
-            restore_all([(store, saved) for store, _, saved in self._originals.pieces if store in changed])
+            restore(copy for copy in self._originals.copies if copy.store in changed)
 
     def release(self) -> None:
         with self.privately():
-            self._originals.restore()
+            restore(reversed(self._originals.copies))
         for tensor in self._tensors_without_gradient:
             tensor.grad = None
 
-    def _owner(self, store: Store) -> Any:
+    def _owner(self, store: HostStore) -> Any:
         if store.array:
             return store.array.owner
         if store.buffer.container and boxes.volume(store.whole) > _MOST_SPARSE_ELEMENTS:
             raise LimitError(
                 f"the sparse field `{self.name(store)}` spans more than {_MOST_SPARSE_ELEMENTS:,} elements, "
                 "which is more than gradcheck can read.",
-                kernels.calling_line(),
+                calling_line(),
                 "Check the same kernels on a smaller grid.",
             )
         return store.buffer.handle.field

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ti_adstack.runtime.stores import Store
+from ti_adstack.host.stores import HostStore
 from ti_adstack.tools.gradcheck import differences
 from ti_adstack.tools.gradcheck.differences import Ladder
 from ti_adstack.tools.gradcheck.runs import Runner, Watcher
@@ -73,7 +73,7 @@ class Prober:
         call = int(blamed[0]) - 1 if blamed.size else None
         return Probe(elements, direction, claimed, excess_slope, doubt, sharpness, call, bool(is_kinked[0]))
 
-    def _measure(self, inputs: Mapping[Store, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def _measure(self, inputs: Mapping[HostStore, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """How far the result has moved, then what each call adds to that; and how much rounding may be in each."""
         claims, memory, count = self.claims, self.runner.memory, len(self.claims.entering)
         sums, squares = np.zeros(1 + count), np.zeros(1 + count)

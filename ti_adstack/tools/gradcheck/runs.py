@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import AdstackError, Location
-from ti_adstack.host import kernels, observation
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, Location, calling_line
+from ti_adstack.host import kernels, observation, state
+from ti_adstack.host.stores import HostStore
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.ir.ops import Atomic, Custom, KnownRule, Load
 from ti_adstack.ir.types import Type
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import Seeds
+from ti_adstack.memory.parts import BoxSet
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.boxes import Box
-from ti_adstack.runtime.dispatch import dispatcher
-from ti_adstack.runtime.instance import Instance
-from ti_adstack.runtime.launch import Launch, Seeds
-from ti_adstack.runtime.stores import Store
-from ti_adstack.runtime.tape.regions import Region
+from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.tools.gradcheck.memory import Memory
 
 _DECOMPOSITIONS = (KnownRule.SVD, KnownRule.POLAR, KnownRule.SYM_EIG)
@@ -31,8 +32,8 @@ class Call:
 
     callee: observation.Callee
     where: Location | None
-    reads: Region = dataclasses.field(default_factory=Region)  # of values that were there before the call
-    writes: Region = dataclasses.field(default_factory=Region)
+    reads: BoxSet = dataclasses.field(default_factory=BoxSet)  # of values that were there before the call
+    writes: BoxSet = dataclasses.field(default_factory=BoxSet)
 
 
 class Watcher:
@@ -44,12 +45,12 @@ class Watcher:
     def on_the_way_down(self, boundary: int) -> None:
         pass
 
-    def before_read(self, store: Store, box: Box) -> None:
+    def before_read(self, store: HostStore, box: Box) -> None:
         pass
 
 
 class Runner:
-    def __init__(self, function: Callable[[], Any], memory: Memory, loss: Store | None) -> None:
+    def __init__(self, function: Callable[[], Any], memory: Memory, loss: HostStore | None) -> None:
         self.function, self.memory, self.loss = function, memory, loss
         self.types: set[Type] = set()  # in which gradients are computed
         self.decomposition_error = 0.0  # of the roughest that a gradient passes through
@@ -60,14 +61,14 @@ class Runner:
         self._is_descending = False
         self._unused_loss = ti.ndarray(ti.f32, 1, needs_grad=True)
 
-    def run(self, watcher: Watcher, inputs: Mapping[Store, np.ndarray], backward: bool = False) -> list[Call]:
+    def run(self, watcher: Watcher, inputs: Mapping[HostStore, np.ndarray], backward: bool = False) -> list[Call]:
         memory = self.memory
         memory.restore()
         for store, values in inputs.items():
             memory.write(store, values)
         for store in [*(memory.gradients.values() if backward else ()), *([self.loss] if self.loss else ())]:
             memory.clear(store)
-        dispatcher.registry.seeds = Seeds()
+        dispatcher.registry.seeds = Seeds(state.config().random_seed)
         self._calls, self._watcher, self._is_descending = [], watcher, False
         self.count += 1
         tape = observation.MarkedTape(self._before_call, self._unused_loss, backward)
@@ -80,7 +81,7 @@ class Runner:
     def _before_call(self, callee: observation.Callee) -> Callable[[], None]:
         boundary, watcher = len(self._calls), self._watcher
         watcher.on_the_way_up(boundary)
-        self._calls.append(Call(callee, kernels.calling_line()))
+        self._calls.append(Call(callee, calling_line()))
         return lambda: watcher.on_the_way_down(boundary)
 
     def before_access(self, memory: Any) -> None:
@@ -104,13 +105,14 @@ class Runner:
             call.reads.add((store, piece, None) for piece in boxes.without([box], call.writes.get(store, ())))
         call.writes.add((store, box, None) for store, box in writes)
 
-    def _touched(self, instance: Instance, args: tuple) -> tuple[list[tuple[Store, Box]], list[tuple[Store, Box]]]:
+    def _touched(
+        self, instance: Instance, args: tuple
+    ) -> tuple[list[tuple[HostStore, Box]], list[tuple[HostStore, Box]]]:
         """Adding to an element does not count as reading it."""
-        assert instance.trace
         try:
             launch = Launch(instance, args)
         except AdstackError:  # it may yet be under `no_grad`
-            found: dict[Buffer, Any] = {**instance.trace.fields, **instance.bind(args)[1]}
+            found: dict[Buffer, Any] = {**instance.trace.fields, **instance.binder.bind(args)[1]}
             stores = [self.memory.meet(buffer, array, may_change=True) for buffer, array in found.items()]
             everything = [(store, store.whole) for store in stores]
             return everything, everything

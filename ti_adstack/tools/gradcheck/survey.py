@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ti_adstack.host.stores import HostStore, slices
+from ti_adstack.memory.parts import BoxSet
 from ti_adstack.passes.analysis.boxes import Box
-from ti_adstack.runtime.stores import Store, slices
-from ti_adstack.runtime.tape.regions import Region
 from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
 
 _NUDGE = 2.0**-12
 
 
 class Input(NamedTuple):
-    store: Store
+    store: HostStore
     values: np.ndarray
     scales: np.ndarray  # what a step is a fraction of
     elements: np.ndarray  # the flat indices whose first values are read
@@ -22,7 +22,7 @@ class Input(NamedTuple):
 class Term(NamedTuple):
     """The gradient of part of a store at a boundary. Weighted by it, the values there stand in for the loss."""
 
-    store: Store
+    store: HostStore
     box: Box
     weights: np.ndarray
 
@@ -31,7 +31,7 @@ class Claims(NamedTuple):
     outputs: list[Term]
     entering: list[list[Term]]  # for each call
     leaving: list[list[Term]]
-    gradients: dict[Store, np.ndarray]  # of the inputs
+    gradients: dict[HostStore, np.ndarray]  # of the inputs
 
 
 def find_inputs(runner: Runner, calls: list[Call]) -> list[Input]:
@@ -47,7 +47,7 @@ def find_inputs(runner: Runner, calls: list[Call]) -> list[Input]:
         nudged[store] = memory.read(store)
 
     class Reads(Watcher):
-        def before_read(self, store: Store, box: Box) -> None:
+        def before_read(self, store: HostStore, box: Box) -> None:
             if store in nudged:
                 is_read[store][slices(box)] |= memory.read(store, box) == nudged[store][slices(box)]
 
@@ -72,7 +72,7 @@ def find_claims(runner: Runner, calls: list[Call], inputs: list[Input], random: 
     claims = Claims([], [[] for _ in calls], [[] for _ in calls], {})
 
     def terms(call: Call) -> list[Term]:
-        touched = Region()
+        touched = BoxSet()
         touched.add((s, box, None) for part in (call.reads, call.writes) for s in part for box in part[s])
         parts = [(store, box) for store in touched if store in carried for box in touched.inside(store, store.whole)]
         found = [Term(store, box, memory.read(memory.gradients[store], box)) for store, box in parts]
@@ -102,8 +102,8 @@ def find_claims(runner: Runner, calls: list[Call], inputs: list[Input], random: 
     return claims
 
 
-def _results(runner: Runner, calls: list[Call]) -> Region:
-    results = Region()
+def _results(runner: Runner, calls: list[Call]) -> BoxSet:
+    results = BoxSet()
     if runner.loss:
         results.add([(runner.loss, runner.loss.whole, None)])
     else:

@@ -1,0 +1,1 @@
+"""A kernel's compiled forms. Each is made once, at the widest level where it holds."""

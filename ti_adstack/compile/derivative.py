@@ -1,0 +1,76 @@
+"""The programs that serve one kernel, given which of its values the forward pass records."""
+
+import functools
+
+from ti_adstack.compile import notices
+from ti_adstack.compile.forward import ForwardPrograms
+from ti_adstack.compile.runnable import Context, Runnable
+from ti_adstack.ir.nodes import Op, Program
+from ti_adstack.passes.ad.plan import LoopPlan, plan_loops
+from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
+from ti_adstack.passes.ad.reverse.sweep import differentiate
+from ti_adstack.passes.analysis.activity import Activity
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.transforms.counting import Tally, counting_program
+from ti_adstack.passes.transforms.records import Records
+
+
+class Derivative:
+    def __init__(
+        self, activity: Activity, program: Program, intervals: Intervals, sites: frozenset[Op], context: Context
+    ) -> None:
+        self.context, self._unrecorded = context, (activity, intervals)
+        self.records = Records(program, sites, intervals)
+        self.forward = ForwardPrograms(self.records.forward, context)
+        self.recorded_trips: dict = {}  # by counter: how much room the last launch needed in its records
+        self._adjoints: dict[tuple[int, ...], Runnable] = {}
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The one that is differentiated."""
+        return self.records.model()
+
+    @functools.cached_property
+    def activity(self) -> Activity:
+        return self._unrecorded[0] if self.program is self.records.program else Activity(self.program)
+
+    @functools.cached_property
+    def intervals(self) -> Intervals:
+        return self._unrecorded[1] if self.program is self.records.program else Intervals(Affine(self.program))
+
+    @functools.cached_property
+    def plans(self) -> dict[Op, LoopPlan]:
+        return plan_loops(self.activity, self.intervals, self.context.options.strategy)
+
+    @functools.cached_property
+    def capacities(self) -> dict:
+        """A parameter for each loop that has a stack."""
+        return {loop: new_capacity() for loop, plan in self.plans.items() if plan.history}
+
+    @functools.cached_property
+    def tally(self) -> Tally:
+        """Of the loops with a stack whose trip counts depend on data."""
+        counters = (loop.body.params[0] for loop in self.capacities)
+        return Tally([counter for counter in counters if not self.intervals.is_counted(counter)])
+
+    @functools.cached_property
+    def counting(self) -> Runnable:
+        return Runnable(counting_program(self.program, self.tally), self.context, "count")
+
+    def adjoint(self, levels: tuple[int, ...]) -> Runnable:
+        """`levels` has the number of levels of each stack."""
+        if levels not in self._adjoints:
+            context, pairs = self.context, zip(self.capacities.items(), levels, strict=True)
+            stacks = {loop: Stack(capacity, count) for (loop, capacity), count in pairs}
+            with notices.compiling(self.program.name, self.program.where):
+                program = differentiate(
+                    self.program,
+                    self.activity,
+                    self.plans,
+                    stacks,
+                    context.device.has_f64,
+                    context.options.check_finite,
+                )
+                self._adjoints[levels] = Runnable(program, context, "reverse_grad")
+        return self._adjoints[levels]

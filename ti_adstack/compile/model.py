@@ -1,0 +1,172 @@
+"""A kernel's IR and what the analyses find in it: first for every launch, then for one launch's numbers."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from ti_adstack.capture.lowering import Lowered
+from ti_adstack.compile.derivative import Derivative
+from ti_adstack.compile.runnable import Context
+from ti_adstack.host.hidden_fields import stored_factors
+from ti_adstack.ir.nodes import Buffer, Op, Param, written_buffers
+from ti_adstack.ir.ops import Accumulate, Atomic, Foreign, Loop, Parallel, Print, Store
+from ti_adstack.passes.analysis import needs
+from ti_adstack.passes.analysis.activity import Activity
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.footprint import Footprint, Footprints
+from ti_adstack.passes.analysis.hazards import Hazards
+from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.analysis.races import Races
+from ti_adstack.passes.pipeline import prepare
+from ti_adstack.passes.transforms.randomness import SEEDS
+
+# A time step in the arguments makes a case of each step. This many are remembered, for the next rollout.
+_MOST_CASES = 32_768
+
+T = TypeVar("T")
+
+
+class Model:
+    """Each analysis is made when it is first asked for, so a kernel that is only run forward pays for few."""
+
+    def __init__(self, lowered: Lowered, repeatable: bool, context: Context) -> None:
+        """If `repeatable`, no result may depend on the order of the threads' atomics."""
+        self.lowered, self.context = lowered, context
+        self.program, fixes_order = prepare(
+            lowered.program, repeatable, context.check_bounds, context.options, stored_factors()
+        )
+        self.fixes_order = fixes_order or lowered.fixes_order  # where Taichi's own forward pass would not
+        self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
+        self._params = list(self.intervals.params)
+        self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
+        self._cases: dict[Any, Case] = {}
+        self._remembered: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, work_out: Callable[..., T], *args: Any) -> T:
+        if key not in self._remembered:
+            self._remembered[key] = work_out(*args)
+        return self._remembered[key]
+
+    def case(self, numbers: Mapping[Any, Any]) -> "Case":
+        key = self._key(numbers)
+        if key not in self._cases:
+            if len(self._cases) >= _MOST_CASES:
+                self._cases.popitem()
+            self._cases[key] = Case(self, {param: numbers[param] for param in self._params})
+        return self._cases[key]
+
+    def derivative(self, recorded: frozenset[Op]) -> Derivative:
+        """With the results of these operations recorded by the forward pass."""
+        return self.remember(recorded, Derivative, self.activity, self.program, self.intervals, recorded, self.context)
+
+    # What the kernel does
+
+    @functools.cached_property
+    def written(self) -> frozenset[Buffer]:
+        return written_buffers(self.program.body)
+
+    @functools.cached_property
+    def read(self) -> set[Buffer]:
+        return {op.buffer for op in self.activity.around if op.buffer and not isinstance(op, Store)}
+
+    @functools.cached_property
+    def touched(self) -> frozenset[Buffer]:
+        return self.written | self.read
+
+    @functools.cached_property
+    def foreign(self) -> Foreign | None:
+        return next((op for op in self.activity.around if isinstance(op, Foreign)), None)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return SEEDS[0] in self.program.params()
+
+    @functools.cached_property
+    def prints(self) -> bool:
+        return any(isinstance(op, Print) for op in self.activity.around)
+
+    @functools.cached_property
+    def sums_floats(self) -> bool:
+        """So that its last bits depend on how its iterations are shared out."""
+        sums = (op for op in self.activity.around if isinstance(op, (Accumulate, Atomic, Parallel)))
+        return any(value.type.is_float for op in sums for value in (*op.results, *op.args[-1:]))
+
+    @functools.cached_property
+    def counters(self) -> list:
+        return [op.body.params[0] for op in self.activity.around if isinstance(op, Loop)]
+
+    # What its adjoint takes
+
+    @property
+    def is_native(self) -> bool:
+        return bool(self.foreign) or self.context.options.strategy == "native"
+
+    @functools.cached_property
+    def needed(self) -> set:
+        return needs.needed_values(self.activity)
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        return Hazards(self.activity, self.needed, self.intervals)
+
+    @functools.cached_property
+    def always_recorded(self) -> frozenset[Op]:
+        """The values that no state of memory would let the adjoint recompute."""
+        ops = () if self.is_native else self.activity.around
+        unrepeatable = (op for op in ops if needs.is_unrepeatable(op) and not self.needed.isdisjoint(op.results))
+        return frozenset((*unrepeatable, *(self.hazards.contests if ops else ())))
+
+    @functools.cached_property
+    def leaves_records(self) -> bool:
+        """Whether the adjoint needs anything of one particular run of the forward pass, its draws included."""
+        return not self.is_native and (bool(self.always_recorded) or SEEDS[0] in self.needed)
+
+    @functools.cached_property
+    def footprints(self) -> Footprints:
+        return Footprints(self.activity, self.hazards, self.intervals)
+
+    @functools.cached_property
+    def races(self) -> Races:
+        return Races(self.activity, self.needed, self.intervals)
+
+    @functools.cached_property
+    def source_intervals(self) -> Intervals:
+        return Intervals(Affine(self.lowered.program))
+
+
+class Case:
+    """The launches of a model that agree in every number that decides an index or a trip count."""
+
+    def __init__(self, model: Model, numbers: dict[Param, int]) -> None:
+        self.model, self.numbers = model, numbers
+        self.intervals = model.intervals.at(numbers)
+        self.resolution = model.hazards.resolve(self.intervals)
+        self.is_checked = False
+        self._remembered: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, work_out: Callable[..., T], *args: Any) -> T:
+        if key not in self._remembered:
+            if len(self._remembered) >= 16:
+                self._remembered.clear()
+            self._remembered[key] = work_out(*args)
+        return self._remembered[key]
+
+    def derivative(self, is_taped: bool) -> Derivative:
+        """`is_taped` promises that the adjoint will find memory as `resolution` asks."""
+        model = self.model
+        is_resolved = is_taped and not model.is_native
+        return model.derivative(
+            model.always_recorded | self.resolution.recorded if is_resolved else model.always_recorded
+        )
+
+    @functools.cached_property
+    def total_trips(self) -> int:
+        return sum(self.intervals.most_trips(counter) for counter in self.model.counters)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        resolution = self.resolution
+        if self.model.is_native:
+            resolution = resolution._replace(recorded=frozenset(), on_entry=frozenset())
+        return self.model.footprints.at(self.intervals, resolution)

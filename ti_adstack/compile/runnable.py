@@ -1,0 +1,173 @@
+"""Takes a program the last steps to machine code, and runs it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ti_adstack.backends.interface import Bindings, Executable
+from ti_adstack.compile import notices
+from ti_adstack.errors import LimitError, Location, NotFiniteError, OverwriteError, UnsupportedError
+from ti_adstack.executor import commands
+from ti_adstack.executor.commands import Clock, Command
+from ti_adstack.host import profiler
+from ti_adstack.host.kernels import AssertionFailure
+from ti_adstack.host.state import Device
+from ti_adstack.ir.nodes import Buffer, Param, Program, Space
+from ti_adstack.ir.verifier import verify
+from ti_adstack.memory import spans
+from ti_adstack.memory.scratch import Scratch
+from ti_adstack.memory.spans import Layout, Span
+from ti_adstack.options import Options
+from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
+from ti_adstack.passes.transforms.faults import DETAILS, STATUS, lower_checks, worded
+from ti_adstack.passes.transforms.schedule import Machine, Scheduler
+
+_ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError, "race": OverwriteError}
+_FIXES = {
+    "race": "Give each iteration elements of its own, or put ti.loop_config(serialize=True) before the loop.",
+    "limit": "Give the loop a lower bound, or make its exit less sensitive to rounding.",
+    "not_finite": "Keep the operand away from the singular point, for instance with norm(eps) or ti.max(x, eps).",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What every program of one kernel is compiled for."""
+
+    options: Options
+    device: Device
+    scratch: Scratch
+    check_bounds: bool
+    has_direct_arrays: bool
+
+
+class Runnable:
+    def __init__(self, program: Program, context: Context, role: str = "forward") -> None:
+        self.context, device, self.name = context, context.device, f"{program.name}_adstack_{role}"
+        program, self.faults = lower_checks(program, context.check_bounds)
+        self.backend, self.backend_reason = _choose_backend(program, context)
+        is_llvm = self.backend == "llvm"
+        machine = Machine(
+            device.threads, device.is_cpu, device.has_f64, device.name == "cuda", is_llvm, context.options.deterministic
+        )
+        self.scheduler = Scheduler(sums_to_memory(program, device.has_f64), machine)
+        self._variants: dict[tuple, Variant] = {}
+
+    def at(self, numbers: Mapping[Param, int]) -> "Run":
+        """`numbers` holds whatever decides indices, trip counts and the shapes of our own buffers."""
+        scheduler = self.scheduler
+        choices, scheduled = scheduler.schedule(scheduler.intervals.at(numbers))
+        alone = frozenset(task for task in scheduler.tasks if task.buffer and scheduled[scheduler.workers[task]] == 1)
+        if (choices, alone) not in self._variants:
+            self._variants[choices, alone] = Variant(verify(apply_schedule(scheduler, choices, alone)), self)
+        return Run(self._variants[choices, alone], {**numbers, **scheduled})
+
+
+class Variant:
+    """A program with its schedule carried out."""
+
+    def __init__(self, program: Program, runnable: Runnable) -> None:
+        self.program, self.runnable = program, runnable
+        self.executable = _executable(program, runnable.backend, runnable.context)
+        buffers = program.buffers()
+        self.scratch = [buffer for buffer in buffers if buffer.space in (Space.STACK, Space.SCRATCH)]
+        results = {buffer: spans.elements(buffer, {}) for buffer in buffers if buffer.space is Space.RESULT}
+        self._results, self._is_read_back = Layout(results, program.where), bool(results.keys() - {STATUS, DETAILS})
+        self._shared_results = self._results.allocate(spans.zeros_on_host)
+        self._is_compiled = False
+
+    def compile(self) -> None:
+        if not self._is_compiled:
+            with notices.compiling(self.program.name, self.program.where):
+                self.executable.compile()
+            self._is_compiled = True
+
+    def new_results(self) -> dict[Buffer, Span]:
+        """Zeros. Commands share a status word, which is zero except between a fault and its error."""
+        return self._results.allocate(spans.zeros_on_host) if self._is_read_back else self._shared_results
+
+    def fail(self, results: Mapping[Buffer, Span]) -> None:
+        fault, where = self.runnable.faults[_result(results, STATUS)[0] - 1]
+        message = worded(fault, _result(results, DETAILS).tolist() if DETAILS in results else ())
+        for span in results.values():
+            span.owner.fill(0)
+        raise _ERRORS[fault.kind](message, where, _FIXES.get(fault.kind))
+
+
+class Run:
+    """A variant with the numbers of one launch."""
+
+    __slots__ = ("_layout", "numbers", "variant")
+
+    def __init__(self, variant: Variant, numbers: dict[Param, int]) -> None:
+        self.variant, self.numbers = variant, numbers
+        self._layout: Layout | None = None
+
+    def threads_of(self, buffer: Buffer) -> int:
+        return self.variant.executable.threads_of(buffer, self.numbers) if buffer.space is Space.STACK else 1
+
+    def elements(self, buffer: Buffer) -> int:
+        return spans.elements(buffer, self.numbers) * self.threads_of(buffer)
+
+    def command(self, given: Bindings, clock: Clock | None = None) -> tuple[Command, Callable[[Buffer], list]]:
+        """With what reads a result after it has run. Whatever can fail short of running fails here."""
+        variant, runnable = self.variant, self.variant.runnable
+        if self._layout is None:
+            self._layout = Layout({buffer: self.elements(buffer) for buffer in variant.scratch}, variant.program.where)
+        variant.compile()
+        results = variant.new_results()
+        scratch = runnable.context.scratch.provide(self._layout)
+        command = variant.executable.command({**given, **self.numbers, **scratch, **results})
+        if STATUS in results:
+            command = commands.checked(command, _result(results, STATUS), functools.partial(variant.fail, results))
+        if clock:
+            command = commands.timed(command, clock)
+        if runnable.backend == "llvm":
+            command = profiler.profiled(command, runnable.name)
+        return command, lambda buffer: _result(results, buffer).tolist()
+
+
+def _result(results: Mapping[Buffer, Span], buffer: Buffer) -> np.ndarray:
+    owner, _, offset = results[buffer]
+    return owner[offset : offset + spans.elements(buffer, {})]
+
+
+def runs_on_llvm(program: Program, context: Context) -> bool:
+    return context.options.backend != "taichi" and _obstacle(program, context) is None
+
+
+def _obstacle(program: Program, context: Context) -> tuple[str, Location] | None:
+    if not context.device.is_cpu:
+        return f"arch={context.device.name}", program.where
+    if not context.has_direct_arrays:
+        return "an array that is not row-major in the host's memory", program.where
+    from ti_adstack.backends.llvm.executable import obstacle
+
+    found = obstacle(program)
+    return found and (found[0], found[1].where or program.where)
+
+
+def _choose_backend(program: Program, context: Context) -> tuple[str, str | None]:
+    """The back end, and why if it is not the first choice."""
+    if context.options.backend == "taichi":
+        return "taichi", None
+    found = _obstacle(program, context)
+    if found is None:
+        return "llvm", None
+    reason = f"the LLVM back end does not serve {found[0]}"
+    if context.options.backend == "llvm":
+        raise UnsupportedError(f"{reason}.", found[1], "Use backend='auto', which falls back to the Taichi back end.")
+    return "taichi", reason
+
+
+def _executable(program: Program, backend: str, context: Context) -> Executable:
+    """Each back end is imported on first use, since llvmlite is slow to load."""
+    if backend == "llvm":
+        from ti_adstack.backends.llvm.executable import LlvmExecutable
+
+        return LlvmExecutable(program, context.device.threads, context.options.deterministic)
+    from ti_adstack.backends.taichi.executable import TaichiExecutable
+
+    return TaichiExecutable(program, context.device, context.options.deterministic)

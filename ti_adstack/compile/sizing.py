@@ -1,0 +1,105 @@
+"""Sizes the stacks of one launch, and turns to checkpoints where they would not fit."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ti_adstack import limits
+from ti_adstack.compile.derivative import Derivative
+from ti_adstack.compile.runnable import Run
+from ti_adstack.errors import BudgetError, LimitError
+from ti_adstack.ir.nodes import Op, Param, Space
+from ti_adstack.ir.ops import Loop
+from ti_adstack.options import format_size
+from ti_adstack.passes.transforms.faults import ENDLESS
+
+# Stacks up to this size are cheaper to allocate for the worst case than to measure.
+_NOT_WORTH_COUNTING = 32 * 2**20
+
+
+class Sizing(NamedTuple):
+    derivative: Derivative
+    run: Run
+    trips: dict[Op, int]  # the most that each loop with a stack runs
+    levels: dict[Op, int]
+    bytes: Counter[Op]
+    total: int
+    counted: frozenset[Op] = frozenset()  # the loops whose `trips` were measured
+
+
+def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: int) -> tuple[Sizing, bool]:
+    """Stacks for the most trips that the launch allows, and whether counting the real trips is better."""
+    intervals = derivative.intervals.at(numbers)
+    trips = {loop: intervals.most_trips(loop.body.params[0]) for loop in derivative.capacities}
+    plain = _sized(derivative, numbers, trips, _first_levels(derivative))
+    if derivative.tally.positions and plain.total > min(budget, _NOT_WORTH_COUNTING):
+        return plain, True
+    return _fitted(plain, numbers, budget), False
+
+
+def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[Any, Any], budget: int) -> Sizing:
+    """Runs the loops that depend on data, without their effects."""
+    derivative = bound.derivative
+    tally, run = derivative.tally, derivative.counting.at(numbers)
+    command, read = run.command(bindings)
+    command()
+    counts = dict(zip(tally.positions, read(tally.buffer), strict=True))
+    for counter, count in counts.items():
+        if count == limits.MAX_TRIPS and isinstance(counter.op, Loop) and counter.op.guarded:
+            raise LimitError(ENDLESS.message, counter.op.where, "Give the loop an exit that every iteration reaches.")
+    return with_counts(bound, numbers, {counter.op: count for counter, count in counts.items() if counter.op}, budget)
+
+
+def with_counts(bound: Sizing, numbers: Mapping[Param, int], counts: dict[Op, int], budget: int) -> Sizing:
+    derivative, trips = bound.derivative, bound.trips | counts
+    # The adjoint is another compilation, and may round its way into a few more trips.
+    room = {loop: min(count + count // 64 + 2, bound.trips[loop]) for loop, count in trips.items()}
+    fitted = _fitted(_sized(derivative, numbers, room, bound.levels), numbers, budget)
+    return fitted._replace(trips=trips, counted=frozenset(counts))
+
+
+def refusal(sizing: Sizing, budget: int, least: int) -> BudgetError:
+    [(loop, _)] = sizing.bytes.most_common(1)
+    how = "as a plain stack" if sizing.derivative.context.options.strategy == "stack" else "even with checkpoints"
+    return BudgetError(
+        f"the history of this loop ({sizing.trips[loop]:,} trips) does not fit "
+        f"memory_budget={format_size(budget)}, {how}.",
+        loop.where,
+        f"The least budget that would do is {least} bytes.",
+    )
+
+
+def _first_levels(derivative: Derivative) -> dict[Op, int]:
+    return dict.fromkeys(derivative.capacities, 2 if derivative.context.options.strategy == "checkpoint" else 1)
+
+
+def _fitted(sizing: Sizing, numbers: Mapping[Param, int], budget: int) -> Sizing:
+    """Adds levels to the largest stack until all fit. If they never do, the smallest that was found."""
+    settled = set(sizing.trips) if sizing.derivative.context.options.strategy == "stack" else set()
+    while sizing.total > budget:
+        loop = next((loop for loop, _ in sizing.bytes.most_common() if loop not in settled), None)
+        if loop is None:
+            break
+        deeper = {**sizing.levels, loop: sizing.levels[loop] + 1}
+        attempt = _sized(sizing.derivative, numbers, sizing.trips, deeper)
+        if attempt.total >= sizing.total or deeper[loop] == limits.MAX_CHECKPOINT_LEVELS:
+            settled.add(loop)
+        sizing = min(sizing, attempt, key=lambda candidate: candidate.total)
+    return sizing
+
+
+def _sized(derivative: Derivative, numbers: Mapping[Param, int], trips: dict[Op, int], levels: dict[Op, int]) -> Sizing:
+    capacities = {param: _root(trips[loop], levels[loop]) for loop, param in derivative.capacities.items()}
+    run = derivative.adjoint(tuple(levels.values())).at({**numbers, **capacities})
+    sizes: Counter[Op] = Counter()
+    for buffer in run.variant.scratch:
+        if buffer.space is Space.STACK:
+            sizes[buffer.handle] += run.elements(buffer) * buffer.type.size
+    return Sizing(derivative, run, trips, levels, sizes, sizes.total())
+
+
+def _root(trips: int, levels: int) -> int:
+    """The least capacity that serves so many trips."""
+    capacity = max(math.floor(trips ** (1 / levels)), 1)
+    return capacity if capacity**levels >= trips else capacity + 1

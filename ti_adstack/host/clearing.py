@@ -1,0 +1,26 @@
+"""Clears dense gradients on the CPU with no kernel, which would have to be compiled for each group of fields."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ti_adstack.executor.commands import Command
+from ti_adstack.host import fields, state
+from ti_adstack.memory.dense import DenseMemory, Direction, row_major
+
+
+def clearing_command(places: Sequence[Any]) -> Command | None:
+    """For the expressions of fields that share a node. None if only a kernel can clear them."""
+    device, snodes = state.device(), [place.snode() for place in places]
+    buffers = [fields.catalogue().buffer(snode) for snode in snodes]
+    if not device.is_cpu or any(buffer.layout is None for buffer in buffers):
+        return None
+    size, shape = sum(buffer.type.size for buffer in buffers), fields.shape_of(snodes[0])
+    node = snodes[0].parent
+    while node.type.name == "dense" and node.parent.type.name == "dense" and node.parent.get_num_ch() == 1:
+        node = node.parent
+    if snodes[0].parent.cell_size_bytes != size or node.type.name != "dense" or node.parent.type.name != "root":
+        return None  # other fields lie between them
+    count = [math.prod(shape) * size]
+    memory = DenseMemory(min(buffer.handle.address for buffer in buffers), 1, count, row_major(count), device.threads)
+    return memory.copy(Direction.CLEAR, ((0, count[0]),), None)

@@ -1,0 +1,1 @@
+"""From the arguments of a call to the commands of its forward and backward passes."""

@@ -1,0 +1,149 @@
+"""The command of a launch's adjoint. All that can be refused is refused before it is made."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ti_adstack.compile import sizing
+from ti_adstack.compile.derivative import Derivative
+from ti_adstack.compile.instance import Instance
+from ti_adstack.compile.model import Case, Model
+from ti_adstack.compile.sizing import Sizing
+from ti_adstack.errors import UnsupportedError
+from ti_adstack.executor.commands import Command, nothing, timed
+from ti_adstack.ir.nodes import Op, Param
+from ti_adstack.launch import checks
+from ti_adstack.launch.choice import Choice
+from ti_adstack.launch.forward import Forward, save_written
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import NOTHING, Recorded
+from ti_adstack.memory.stores import restore
+from ti_adstack.passes.ad.reverse.memory import FOLLOWS_STALE_READS
+
+_NOT_NATIVE = "Taichi's own adjoint cannot be given the old values. Write the result to another field."
+
+
+class Usage(NamedTuple):
+    """What the report says of a kernel."""
+
+    instance: Instance
+    case: Case
+    choice: Choice
+    sizing: Sizing | None  # None where Taichi's own adjoint serves, or no gradient flows
+    stack_bytes: int
+    record_bytes: int
+    bindings: Mapping[Any, Any]  # numbers only
+
+
+Note = Callable[[Usage], None]
+
+
+class Backward:
+    def __init__(self, launch: Launch, forward: Forward, budget: int) -> None:
+        """`budget` is for the stacks. Where they cannot meet it, `stack_bytes` is the least that would do."""
+        self.launch, self._choice, self._budget = launch, forward.choice, budget
+        self.derivative: Derivative = forward.derivative
+        self.sizing: Sizing | None = None
+        self._native: Callable[[], None] | None = None
+        self.counts_trips, self.stack_bytes = False, 0
+        self._plain: dict[bool, Command] = {}
+        case = launch.case
+        if not case.model.activity.ops:
+            return
+        if forward.failure:
+            raise forward.failure
+        checks.check_launch(launch)
+        if case.model.is_native:
+            self._prepare_native()
+            return
+        self.sizing, self.counts_trips = case.remember(
+            (self.derivative, budget), sizing.from_bounds, self.derivative, case.numbers, budget
+        )
+        self.stack_bytes = 0 if self.counts_trips else self.sizing.total
+
+    @staticmethod
+    def of(launch: Launch, forward: Forward, budget: int) -> "Backward":
+        if not launch.is_lasting:
+            return Backward(launch, forward, budget)
+        if (forward, budget) not in launch.derived:
+            launch.derived[forward, budget] = Backward(launch, forward, budget)
+        return launch.derived[forward, budget]
+
+    def compile(self) -> None:
+        self.launch.with_gradients()
+        if self.sizing and not self.counts_trips:
+            self._require_fit(self.sizing)
+            self.sizing.run.variant.compile()
+
+    def command(self, recorded: Recorded, is_under_tape: bool, note: Note) -> Command:
+        if recorded is not NOTHING:
+            return self._command(recorded, is_under_tape, note)
+        if is_under_tape not in self._plain:
+            self._plain[is_under_tape] = self._command(recorded, is_under_tape, note)
+        return self._plain[is_under_tape]
+
+    def usage(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> Usage:
+        launch, stack_bytes = self.launch, sized.total if sized else self.stack_bytes
+        numbers = launch.bindings
+        if launch.arrays:
+            numbers = {key: value for key, value in numbers.items() if isinstance(key, Param)}
+        return Usage(launch.instance, launch.case, self._choice, sized, stack_bytes, recorded.nbytes, numbers)
+
+    def _command(self, recorded: Recorded, is_under_tape: bool, note: Note) -> Command:
+        clock = self.launch.instance.backward_clock
+        if not self.counts_trips:
+            note(self.usage(self.sizing, recorded))
+        if not self.sizing:
+            return timed(self._run_native, clock) if self._native else nothing
+        bindings = {**self.launch.with_gradients(), **recorded.seeds, **recorded.bindings}
+        bindings[FOLLOWS_STALE_READS] = int(is_under_tape)
+        if self.counts_trips:
+            return functools.partial(self._count_and_run, bindings, recorded, note)
+        return self.sizing.run.command(bindings, clock)[0]
+
+    def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: Note) -> None:
+        """Only now is memory as the adjoint will find it."""
+        assert self.sizing
+        sized = sizing.from_counts(self.sizing, self.launch.case.numbers, bindings, self._budget)
+        self._require_fit(sized)
+        note(self.usage(sized, recorded))
+        sized.run.command(bindings, self.launch.instance.backward_clock)[0]()
+
+    def _require_fit(self, sized: Sizing) -> None:
+        """Only a budget that the user gave is a hard one."""
+        limit = self.launch.instance.options.memory_budget
+        if limit is not None and sized.total > limit:
+            raise sizing.refusal(sized, limit, sized.total)
+
+    def _prepare_native(self) -> None:
+        launch = self.launch
+        instance, model = launch.instance, launch.case.model
+        if model.foreign and instance.options.strategy not in ("auto", "native"):
+            reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.construct}."
+            raise UnsupportedError(reason, model.foreign.where, "Use strategy='auto', which falls back to 'native'.")
+        native = instance.native_adjoint(model)
+        checks.check_overwrites(launch, lambda _: True, _NOT_NATIVE)
+        trips = source_trips(model, launch.bindings)
+        self._native, self.stack_bytes = native.prepare(launch.stock_args, trips), native.stack_bytes(trips)
+        if model.foreign and instance.options.strategy == "auto":
+            construct = model.foreign.construct
+            reason = f"{construct} is compiled by Taichi alone, so `{instance.name}` uses Taichi's own adjoint."
+            instance.warn(reason, model.foreign.where, "Pass strategy='native' to say that this is meant.")
+
+    def _run_native(self) -> None:
+        """Taichi's adjoint repeats the kernel's writes to whatever has no gradient."""
+        assert self._native
+        kept = save_written(self.launch, self.launch.instance.native_adjoint(self.launch.case.model).rewritten)
+        self._native()
+        restore(kept)
+
+
+def source_trips(model: Model, numbers: Mapping[Any, Any]) -> Callable[[Op], int | None]:
+    """The most trips of each loop as the user wrote it; None where only the data can tell."""
+    intervals = model.source_intervals.at(numbers)
+
+    def trips(loop: Op) -> int | None:
+        most = intervals.most_trips(loop.body.params[0])
+        return most if intervals.is_counted(loop.body.params[0]) or most < 2**30 else None
+
+    return trips

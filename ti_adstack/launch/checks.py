@@ -1,0 +1,85 @@
+"""Refuses, or warns of, launches whose gradient cannot be trusted."""
+
+import itertools
+from collections.abc import Callable
+
+from ti_adstack.compile.model import Model
+from ti_adstack.errors import OverwriteError, UnsupportedError
+from ti_adstack.ir.nodes import Buffer, Op
+from ti_adstack.ir.ops import Cell, CellAction, Load
+from ti_adstack.launch.launch import Launch
+
+_USE_A_TAPE = (
+    "Launch the kernel inside `with ti.ad.Tape(loss):`, which saves the old values, "
+    "or write the result to another field."
+)
+
+
+def check_launch(launch: Launch) -> None:
+    if len(launch.arrays) > 1:
+        _check_overlaps(launch)
+    case, model = launch.case, launch.case.model
+    if case.is_checked:
+        return
+    if op := model.remember(_loses_gradients, _loses_gradients, model):
+        reason = "this deactivates cells of a tree that the same kernel reads with a gradient."
+        raise UnsupportedError(reason, op.where, "Move the deactivation to a kernel of its own.")
+    for write, other, is_sure in model.races.find(case.intervals):
+        clash = "store different values in one element" if other is write else f"read it on {_line(other)}"
+        reason = (
+            f"a data race {'makes' if is_sure else 'may make'} the gradient undefined: "
+            f"parallel iterations write `{_name(write.buffer)}` here, and others {clash}."
+        )
+        fix = "Write to a second field, or put ti.loop_config(serialize=True) before a range or ndrange loop."
+        if is_sure:
+            raise OverwriteError(reason, write.where, fix)
+        launch.instance.warn(reason, write.where, fix)
+    case.is_checked = True
+
+
+def check_overwrites(
+    launch: Launch, still_overwritten: Callable[[Buffer], bool | None], fix: str = _USE_A_TAPE
+) -> None:
+    """For an adjoint that finds memory as it is. `still_overwritten` gives None where it cannot tell."""
+    case = launch.case
+    for overlap in case.resolution.overlaps:
+        buffer = overlap.read.buffer
+        if not overlap.before or (verdict := still_overwritten(buffer)) is False:
+            continue
+        is_sure = verdict and case.model.hazards.is_sure(overlap, case.intervals)
+        read = next(op for op in overlap.read.ops if op in overlap.before)
+        reason = (
+            f"this {'overwrites' if is_sure else 'may overwrite'} `{_name(buffer)}`, "
+            f"whose old value the gradient of {_line(read)} needs."
+        )
+        if is_sure:
+            raise OverwriteError(reason, overlap.write.ops[0].where, fix)
+        launch.instance.warn(reason, overlap.write.ops[0].where, fix)
+
+
+def _check_overlaps(launch: Launch) -> None:
+    """Arrays that are one and the same are analysed as one. Those that only share memory cannot be."""
+    model = launch.case.model
+    changed = model.written | {op.buffer.grad for op in model.activity.ops if op.buffer}
+    arrays = [part for array in launch.arrays if array in model.touched for part in (array, array.grad) if part]
+    used = [buffer for buffer in arrays if buffer in changed or not buffer.is_gradient or buffer in model.read]
+    spans = [(array.address_range(buffer.type), buffer) for buffer in used if (array := launch.array_of(buffer))]
+    for ((start, end), a), ((other_start, other_end), b) in itertools.combinations(spans, 2):
+        if start and max(start, other_start) < min(end, other_end) and (a in changed or b in changed):
+            reason = f"the arguments `{a.name}` and `{b.name}` share memory in different forms, and one is written."
+            raise UnsupportedError(reason, launch.instance.where, "Pass the same object twice, or pass a copy.")
+
+
+def _loses_gradients(model: Model) -> Op | None:
+    """A deactivation that frees the cells in which this same kernel's adjoint has to leave a gradient."""
+    loaded = {op.buffer.structure for op in model.activity.ops if isinstance(op, Load)}
+    freeing = (op for op in model.activity.around if isinstance(op, Cell) and op.action is CellAction.DEACTIVATE)
+    return next((op for op in freeing if op.buffer in loaded), None)
+
+
+def _name(buffer: Buffer) -> str:
+    return buffer.name.removesuffix("[0]")
+
+
+def _line(op: Op) -> str:
+    return f"line {op.where.line}" if op.where else "this kernel"

@@ -1,0 +1,182 @@
+"""The commands of a launch's forward pass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ti_adstack.compile.runnable import Runnable
+from ti_adstack.errors import AdstackError
+from ti_adstack.executor.commands import Command, timed
+from ti_adstack.host import kernels
+from ti_adstack.host.stores import Stores
+from ti_adstack.ir.nodes import Param
+from ti_adstack.launch import records
+from ti_adstack.launch.choice import Choice, choose
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.logs import LogPlan
+from ti_adstack.launch.records import Recorded
+from ti_adstack.memory.heap import Heap
+from ti_adstack.memory.parts import Part
+from ti_adstack.memory.stores import Copy, restore
+from ti_adstack.passes.transforms.records import FIRST_RUN
+
+
+class Forward:
+    """One way to run a launch. It holds no reference to the launch, which keeps it."""
+
+    def __init__(self, launch: Launch, is_taped: bool, keeps_records: bool = True) -> None:
+        """`is_taped` promises that an adjoint of ours will find memory as the launch's case asks."""
+        instance, case, model = launch.instance, launch.case, launch.case.model
+        self.derivative = case.derivative(is_taped) if keeps_records else model.derivative(frozenset())
+        needs_records = bool(self.derivative.records.buffers) or (model.leaves_records and instance.is_ours)
+        key = (choose, needs_records, launch.is_replayed)
+        self.choice: Choice = model.remember(key, choose, instance, model, *key[1:])
+        # What it leaves differs from run to run, so its command is made anew each time.
+        self.is_recording = self.choice.is_ours and (model.draws or bool(self.derivative.records.buffers))
+        # On a GPU, a fixed order of sums would cost far more than checkpoints save.
+        self._is_deterministic = launch.is_replayed and model.sums_floats and instance.device.is_cpu
+        self.failure: AdstackError | None = None  # of our compiler, for which Taichi's has stood in
+        self._result = [None]
+        self._plans: dict[tuple, LogPlan] = {}
+        self._plain: Command | None = None
+
+    @staticmethod
+    def of(launch: Launch, is_taped: bool) -> "Forward":
+        if ("forward", is_taped) not in launch.derived:
+            launch.derived["forward", is_taped] = Forward(launch, is_taped)
+        return launch.derived["forward", is_taped]
+
+    @property
+    def result(self) -> Any:
+        """What the kernel last returned."""
+        return self._result[0]
+
+    def log_plan(self, launch: Launch, parts: Sequence[Part]) -> LogPlan:
+        key = tuple([part[:2] for part in parts])
+        if key not in self._plans:
+            if len(self._plans) >= 8:
+                self._plans.clear()
+            saving = self.derivative.forward.saving if self.choice.is_ours else None
+            # Slabs would change how the iterations are shared out, and with that the order of sums.
+            self._plans[key] = LogPlan(launch, parts, saving, with_slabs=not self._is_deterministic)
+        return self._plans[key]
+
+    def command(self, launch: Launch) -> Command:
+        """For one that saves nothing and is not recording."""
+        if self._plain is None:
+            self._plain = self.once(launch)
+        return self._plain
+
+    def once(self, launch: Launch) -> Command:
+        """The same, but it is not kept, and so neither are the launch's arrays."""
+        return self._command(launch, (), None, is_replay=False)[0]
+
+    def saving(self, launch: Launch, parts: Sequence[Part], heap: Heap, is_replay: bool) -> tuple[Command, list[Copy]]:
+        """For one that is not recording. It leaves the old values of `parts` in the copies, after their own `save`."""
+        if parts or (is_replay and (launch.instance.is_validated or launch.case.model.prints)):
+            return self._command(launch, parts, heap, is_replay)
+        return self.command(launch), []
+
+    def recorder(self, launch: Launch, parts: Sequence[Part], heap: Heap | None) -> tuple["Recorder", list[Copy]]:
+        """The same, for one that is recording."""
+        runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
+        return Recorder(launch, self, runnable, bindings, numbers), copies
+
+    def _command(
+        self, launch: Launch, parts: Sequence[Part], heap: Heap | None, is_replay: bool
+    ) -> tuple[Command, list[Copy]]:
+        instance = launch.instance
+        # Taichi's checks would take a replay for an overwrite.
+        if self.choice.is_ours or (is_replay and instance.is_validated):
+            try:
+                runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
+                return self.bound(launch, runnable, numbers, bindings | {FIRST_RUN: int(not is_replay)})[0], copies
+            except AdstackError as error:
+                self.failure, self.choice = error.with_traceback(None), Choice(False, error.reason)
+                self._plans.clear()
+        run = functools.partial(_keep_result, self._result, instance.launch_stock, launch.stock_args)
+        copies = self.log_plan(launch, parts).allocate(heap, False)[1] if heap else []
+        return timed(run, instance.forward_clock), copies
+
+    def _prepared(
+        self, launch: Launch, parts: Sequence[Part], heap: Heap | None
+    ) -> tuple[Runnable, dict, dict, list[Copy]]:
+        """The program, the numbers that decide its schedule, all its bindings, and the copies."""
+        instance, numbers = launch.instance, launch.case.numbers
+        bindings, copies = launch.with_gradients(launch.case.model.touched), list[Copy]()
+        with instance.analysing():
+            plan = self.log_plan(launch, parts) if parts else None
+            runnable, has_slabs = self.derivative.forward.runnable(
+                self._is_deterministic, bool(plan and plan.slabs), plan.trailed if plan else frozenset()
+            )
+            if plan or has_slabs:
+                plan = plan or self.log_plan(launch, ())
+                # Slabs that are not used are never touched, so any memory will do for them.
+                logs, copies = plan.allocate(heap if heap and parts else instance.scratch.idle, has_slabs)
+                bindings, numbers = bindings | logs, numbers | plan.numbers if plan.trails else numbers
+        return runnable, numbers, bindings, copies
+
+    def bound(
+        self, launch: Launch, runnable: Runnable, numbers: dict, bindings: dict
+    ) -> tuple[Command, Callable[..., list]]:
+        """The command, and what reads its results."""
+        instance, returned = launch.instance, launch.case.model.lowered.returned
+        with instance.analysing():
+            run = launch.case.remember((runnable, *numbers.values()), runnable.at, numbers)
+            command, read = run.command(bindings, instance.forward_clock)
+        if instance.kernel.return_type is None:
+            return command, read
+
+        def run_and_read(result: list = self._result) -> None:
+            command()
+            result[0] = kernels.rebuild_return(instance.kernel, [read(buffer)[0] for buffer in returned])
+
+        return run_and_read, read
+
+
+def _keep_result(result: list, launch_stock: Callable[[tuple], Any], args: tuple) -> None:
+    result[0] = launch_stock(args)
+
+
+class Recorder:
+    """Runs a forward pass that draws or records.
+
+    A loop that outruns its record is measured on the way. The launch is then undone and run again.
+    """
+
+    def __init__(self, launch: Launch, forward: Forward, runnable: Runnable, bindings: dict, numbers: dict) -> None:
+        self._launch, self._forward, self._runnable = launch, forward, runnable
+        self._bindings, self._numbers = bindings, numbers
+
+    def __call__(self, seeds: dict[Param, int], is_first: bool, allowance: int | None) -> Recorded:
+        """Records that would pass the `allowance`, in bytes, are given up."""
+        launch, derivative = self._launch, self._forward.derivative
+        tally, room = derivative.records.tally, records.likely_room(derivative, launch.case)
+        before = save_written(launch) if room != records.most_room(derivative, launch.case) else []
+        while True:
+            try:
+                recorded = records.allocate(derivative, room, seeds)
+            except AdstackError:
+                restore(before)
+                raise
+            capacities = {param: room[counter] for counter, param in derivative.records.capacities.items()}
+            bindings = {**self._bindings, **recorded.bindings, **seeds, FIRST_RUN: int(is_first)}
+            command, read = self._forward.bound(launch, self._runnable, self._numbers | capacities, bindings)
+            command()
+            counts = dict(zip(tally.positions, read(tally.buffer), strict=True)) if tally.positions else {}
+            derivative.recorded_trips = {counter: count + count // 8 + 1 for counter, count in counts.items()}
+            if all(count <= room[counter] for counter, count in counts.items()):
+                return recorded
+            room |= {counter: max(count, room[counter]) for counter, count in counts.items()}
+            sizes = records.record_sizes(derivative, room)
+            if allowance is not None and sum(sizes.values()) > allowance:
+                return Recorded(seeds, {}, sizes)
+            restore(before)
+            is_first = False
+
+
+def save_written(launch: Launch, among: Any = None) -> list[Copy]:
+    """Copies of what a launch may write, or of its buffers among these."""
+    stores = Stores(launch.instance.device)
+    parts = [part for part in launch.case.footprint.writes if among is None or part.buffer in among]
+    return [stores.of(part.buffer, launch.array_of(part.buffer)).save(part.box) for part in parts]

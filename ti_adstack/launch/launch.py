@@ -1,0 +1,84 @@
+"""A call of a kernel as plain data."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import OptionError
+from ti_adstack.host import arrays
+from ti_adstack.host.stores import Stores
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.memory.parts import Touches
+
+
+class Launch:
+    """It is made once for each set of arguments, and holds them only as numbers and addresses.
+
+    One that takes numpy arrays or tensors keeps them alive, and serves one call only.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "arrays",
+        "bindings",
+        "case",
+        "derived",
+        "instance",
+        "is_lasting",
+        "is_replayed",
+        "stock_args",
+        "untaped",
+    )
+
+    def __init__(self, instance: Instance, args: tuple, is_lasting: bool = False) -> None:
+        """`is_lasting` promises that no argument can change unseen."""
+        instance.capture(args)
+        self.instance, self.is_lasting, self.is_replayed = instance, is_lasting, False
+        self.bindings, self.arrays = instance.binder.bind(args)
+        self.stock_args = instance.binder.held_weakly(args) if is_lasting else args
+        self.case = instance.model(self.arrays, repeatable=False).case(self.bindings)
+        self.derived: dict[Hashable, Any] = {}  # what has been worked out from it, such as its commands
+        self.untaped: Any = None  # the command that runs it outside a Tape
+
+    def replayed(self) -> "Launch":
+        """The same launch, for a Tape that may run it again and needs the same bits."""
+        if "replayed" not in self.derived:
+            twin = copy.copy(self)
+            twin.is_replayed, twin.derived = True, {}
+            twin.case = self.instance.model(self.arrays, repeatable=True).case(self.bindings)
+            self.derived["replayed"] = twin
+        return self.derived["replayed"]
+
+    def touches(self, stores: Stores, with_needs: bool) -> Touches:
+        if not self.arrays:
+            return self.case.remember(("touches", with_needs), self._locate, stores, with_needs)
+        if ("touches", with_needs) not in self.derived:
+            self.derived["touches", with_needs] = self._locate(stores, with_needs)
+        return self.derived["touches", with_needs]
+
+    def array_of(self, buffer: Buffer) -> arrays.Array | None:
+        if buffer.space is not Space.ARRAY:
+            return None
+        if buffer in self.arrays:
+            return self.arrays[buffer]
+        owner = next(array.owner for primal, array in self.arrays.items() if primal.grad is buffer)
+        gradient = arrays.gradient_of(owner)
+        if gradient is None or gradient.shape != owner.shape or gradient.dtype != owner.dtype:
+            reason = (
+                f"`{self.instance.name}` needs `{buffer.name}`, and the array has no gradient of its shape and type."
+            )
+            raise OptionError(reason, self.instance.where, "Create it with needs_grad=True, or requires_grad=True.")
+        return arrays.describe(gradient, self.instance.device.is_cpu)
+
+    def with_gradients(self, wanted: Any = None) -> dict[Any, Any]:
+        """Its bindings, with the gradients that its arrays have now, or with those among `wanted`."""
+        gradients = [buffer.grad for buffer in self.arrays if buffer.grad and (wanted is None or buffer.grad in wanted)]
+        found = {buffer: array.span for buffer in gradients if (array := self.array_of(buffer))}
+        return self.bindings | found if found else self.bindings
+
+    def _locate(self, stores: Stores, with_needs: bool) -> Touches:
+        of, array_of, footprint = stores.of, self.array_of, self.case.footprint
+        kinds = footprint if with_needs else footprint[:2]
+        located = {buffer: of(buffer, array_of(buffer)) for buffer in {part[0] for parts in kinds for part in parts}}
+        return Touches(*[[(located[buffer], box, op) for buffer, box, op in parts] for parts in kinds])

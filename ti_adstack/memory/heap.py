@@ -1,0 +1,85 @@
+"""Memory for the values that a Tape saves.
+
+It is handed out while commands are being made, and not while they run. Commands run in the order in which they were
+made, so a stretch whose lease has been dropped can go to a later command at once, and a list of commands can be run
+again and again with no allocation.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from ti_adstack.ir.types import Type
+from ti_adstack.memory.spans import Allocate, Span, aligned
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 2**12, 2**20  # bytes
+_CHUNKS_IN_BUDGET = 128
+
+
+class _Chunk:
+    """One allocation. It is filled from the front, and is free again when its last lease is dropped."""
+
+    __slots__ = ("capacity", "leases", "span", "used")
+
+    def __init__(self, span: Span, capacity: int) -> None:
+        self.span, self.capacity, self.used, self.leases = span, capacity, 0, 0
+
+
+class Lease:
+    """The right to a span, for as long as this object lives."""
+
+    __slots__ = ("_chunk", "_free", "span")
+
+    def __init__(self, span: Span, chunk: _Chunk | None = None, free: list[_Chunk] | None = None) -> None:
+        self.span, self._chunk, self._free = span, chunk, free
+
+    def __del__(self) -> None:
+        if chunk := self._chunk:
+            chunk.leases -= 1
+            if not chunk.leases and self._free is not None:
+                chunk.used = 0
+                self._free.append(chunk)
+
+
+class Heap:
+    def __init__(self, allocate: Allocate, budget: int = 0) -> None:
+        self._allocate = allocate
+        self._chunk_bytes = min(max(budget // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        self._filling: dict[Type, _Chunk] = {}
+        self._free: dict[tuple[Type, int], list[_Chunk]] = defaultdict(list)
+        self._inherited: deque[Span] = deque()
+        self.given: list[Span] | None = None  # every span so far, while this is a list
+
+    def inherit(self, spans: Iterable[Span]) -> None:
+        """Answer the next requests with these spans, which the same requests got from another heap."""
+        self._inherited = deque(spans)
+
+    def lease(self, type: Type, count: int) -> Lease:
+        lease = Lease(self._inherited.popleft()) if self._inherited else self._from_chunk(type, aligned(count, type))
+        if self.given is not None:
+            self.given.append(lease.span)
+        return lease
+
+    def _from_chunk(self, type: Type, count: int) -> Lease:
+        shared = self._chunk_bytes // type.size
+        chunk = self._filling.get(type)
+        if count > shared // 4:
+            chunk = self._empty_chunk(type, count)
+        elif chunk is None or not chunk.leases or chunk.used + count > shared:
+            chunk = self._filling[type] = self._empty_chunk(type, shared)
+        span = chunk.span.skipping(chunk.used, type)
+        chunk.used, chunk.leases = chunk.used + count, chunk.leases + 1
+        return Lease(span, chunk, self._free[type, chunk.capacity])
+
+    def _empty_chunk(self, type: Type, capacity: int) -> _Chunk:
+        if free := self._free[type, capacity]:
+            chunk = free.pop()
+            if self._filling.get(type) is chunk:
+                del self._filling[type]
+            return chunk
+        # Free chunks of other sizes make room for it.
+        wanted = capacity * type.size
+        for (other_type, other_capacity), others in self._free.items():
+            while others and wanted > 0:
+                others.pop()
+                wanted -= other_capacity * other_type.size
+        return _Chunk(self._allocate(type, capacity), capacity)

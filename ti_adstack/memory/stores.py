@@ -1,0 +1,113 @@
+"""The user's memory, as something whose parts can be saved and put back."""
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ti_adstack.executor.commands import Command
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.memory.heap import Heap
+from ti_adstack.memory.spans import Span
+from ti_adstack.passes.analysis.boxes import Box
+
+
+class Store(abc.ABC):
+    """A scalar field, an array, or the set of active cells of a sparse tree. `host.stores` makes them."""
+
+    def __init__(self, buffer: Buffer, whole: Box) -> None:
+        self.buffer, self.whole = buffer, whole
+        self.is_structure = buffer.space is Space.STRUCTURE
+        self.is_sparse = self.is_structure or buffer.container is not None  # so that its cost depends on data
+        self.is_gradient = buffer.is_gradient  # or, later, an array that is found to be the gradient of another
+        self.has_other_views = False
+
+    @property
+    def inside(self) -> Sequence["Store"]:
+        """Of a structure: the fields and gradients in its cells."""
+        return ()
+
+    @property
+    @abc.abstractmethod
+    def is_destroyed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def cost(self, box: Box) -> int:
+        """The bytes that a copy takes. For a sparse tree, the most that one has taken so far."""
+
+    @abc.abstractmethod
+    def copy(self, box: Box, heap: Heap | None = None) -> "Copy":
+        """Room for the values in a box. Nothing is read before the copy's `save` runs."""
+
+    @property
+    @abc.abstractmethod
+    def restores_from_spans(self) -> bool:
+        """Whether `restore_box` and `restore_elements` serve, so that a kernel may do the saving."""
+
+    @abc.abstractmethod
+    def restore_box(self, box: Box, values: Span) -> Command:
+        """`values` is row-major."""
+
+    @abc.abstractmethod
+    def restore_elements(self, values: Span, indices: Span, count: int) -> Command:
+        """`indices` has a row for each value, whose first entry is negative if there is no value."""
+
+    def save(self, box: Box) -> "Copy":
+        """A copy of what a box holds now."""
+        copy = self.copy(box)
+        copy.save()
+        return copy
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Room(NamedTuple):
+    nbytes: int
+    leases: Any
+
+
+class Copy(NamedTuple):
+    """Old values of elements in a box."""
+
+    store: Store
+    box: Box
+    room: Sized  # holds them
+    save: Command  # `nothing`, if a kernel fills the copy as it runs
+    restore: Command
+
+
+class Saved(Sized, Protocol):
+    def restore(self) -> None:
+        """May be called any number of times."""
+
+
+class LateRoom:
+    """Room that is found only when the values are saved, since its size depends on them."""
+
+    def __init__(self, take: Callable[[], Saved]) -> None:
+        self._take = take
+        self._saved: Saved | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._saved.nbytes if self._saved else 0
+
+    def save(self) -> None:
+        self._saved = self._take()
+
+    def restore(self) -> None:
+        assert self._saved
+        self._saved.restore()
+
+
+def restoring(copies: Iterable[Copy]) -> list[Command]:
+    """In order, but cells come back before the values in them."""
+    ordered = sorted(copies, key=lambda copy: not copy.store.is_structure)
+    return [copy.restore for copy in ordered if not copy.store.is_destroyed]
+
+
+def restore(copies: Iterable[Copy]) -> None:
+    for command in restoring(copies):
+        command()

@@ -1,0 +1,1 @@
+"""Follows the user's program through Taichi's hooks: its launches, its Tapes, and its Python between them."""

@@ -1,0 +1,55 @@
+"""Launches outside a Tape, and the `kernel.grad()` calls that follow them."""
+
+import functools
+from typing import Any
+
+from ti_adstack.executor.commands import Command
+from ti_adstack.launch import checks, records
+from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.forward import Forward
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import NOTHING, Recorded
+from ti_adstack.session.log import Log
+from ti_adstack.session.registry import Registry
+
+
+def forward_command(launch: Launch, registry: Registry, log: Log) -> Command:
+    """It returns what the kernel returns."""
+    forward = Forward.of(launch, is_taped=False)
+    if forward.is_recording:
+        log.note_forward(launch.instance, forward.choice)
+        return functools.partial(_run_recording, launch, registry)
+    command = forward.command(launch)
+    log.note_forward(launch.instance, forward.choice)
+    return command if launch.instance.kernel.return_type is None else functools.partial(_returning, command, forward)
+
+
+def _returning(command: Command, forward: Forward) -> Any:
+    command()
+    return forward.result
+
+
+def _run_recording(launch: Launch, registry: Registry) -> Any:
+    forward, model = Forward.of(launch, is_taped=False), launch.case.model
+    allowance = registry.pending.allowance(launch.instance)
+    sizes = records.record_sizes(forward.derivative, records.likely_room(forward.derivative, launch.case))
+    is_too_large = sum(sizes.values()) > allowance
+    if is_too_large:
+        forward = Forward(launch, is_taped=False, keeps_records=False)
+    seeds = registry.seeds.next() if model.draws else {}
+    recorded = forward.recorder(launch, (), None)[0](seeds, True, allowance)
+    if model.leaves_records:
+        registry.pending.keep(launch, Recorded(seeds, {}, sizes) if is_too_large else recorded)
+    return forward.result
+
+
+def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_under_tape: bool) -> None:
+    instance, recorded = launch.instance, NOTHING
+    if launch.case.resolution.overlaps and not launch.case.model.is_native:
+        checks.check_overwrites(launch, functools.partial(registry.events.still_overwritten, launch, args))
+    if launch.case.model.leaves_records:
+        launch, recorded = registry.pending.take(launch)
+    backward = Backward.of(launch, Forward.of(launch, is_taped=False), instance.options.budget)
+    backward.compile()
+    backward.command(recorded, is_under_tape, log.note)()
+    log.launches[instance] += 1

@@ -1,0 +1,274 @@
+"""Decides, at each of Taichi's hooks, whether and how we take part."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, calling_line
+from ti_adstack.executor import commands
+from ti_adstack.executor.commands import Command
+from ti_adstack.host import clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host.launching import stock_launch
+from ti_adstack.launch.choice import Choice, choose_unanalysed
+from ti_adstack.launch.launch import Launch
+from ti_adstack.session import bare
+from ti_adstack.session.journal import Journal, fields_are_gone
+from ti_adstack.session.scripts import Script
+from ti_adstack.session.session import Session
+
+_MOST_JOURNALS = 8
+
+
+class Dispatcher(Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.script: Script | None = None  # of the frozen function whose Python is running
+
+    # Launches
+
+    def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
+        """At the end of Taichi's general path."""
+        registry, runtime = self._registry, kernel.runtime
+        instance = registry.instances.get(compiled) if registry and registry.runtime is runtime else None
+        if instance is None and (instance := self.instance(kernel, compiled)) is None:
+            return stock_launch(kernel, compiled, *args)
+        instance.has_run = True
+        if runtime.target_tape is None and self._journal is None and self._is_left_to_taichi(instance):
+            self._note_call(instance, args)
+            return instance.launch_stock(args)
+        try:
+            launch = self.launch_of(instance, args)
+        except AdstackError as error:
+            self._note_call(instance, args)
+            return self._launch_unknown(instance, args, error)
+        return self.run(launch, args)
+
+    def run(self, launch: Launch, args: tuple) -> Any:
+        """If a Tape is open, the call is the last on it, or inside that."""
+        instance, journal = launch.instance, self._journal
+        runtime = instance.kernel.runtime
+        self._note_call(instance, args)
+        if (tape := runtime.target_tape) is not None:
+            if journal is None or journal.host_tape is not tape:
+                journal = self.journal_for(tape, launch)
+            if journal:
+                return journal.launch(launch, runtime.grad_replaced)
+        elif journal and journal.written_by_call is not None:
+            journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
+        return (launch.untaped or self.untaped_command(launch))()
+
+    def untaped_command(self, launch: Launch) -> Command:
+        command = launch.untaped or bare.forward_command(launch, self.registry, self.log)
+        if launch.is_lasting:
+            launch.untaped = command
+        return command
+
+    def launch_adjoint(self, kernel: Any, args: tuple) -> None:
+        launch = self.known_launch(kernel, args) or self.launch_of(self.instance_for(kernel, args), args)
+        bare.run_adjoint(launch, args, self.registry, self.log, bool(self._journal and self._journal.is_descending))
+
+    def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None:
+        """Where anything must see its launches, they are made one by one."""
+        runtime, registry = state.runtime(), self.registry
+        if calls is not None and (registry.has_gradients or self.script):
+            for kernel, args in calls:
+                kernel(*args)
+            return None
+        if self.script:
+            self.script.refuse("runs a graph that was built before ti_adstack was switched on")
+        if not (self._journal and self._journal.host_tape is runtime.target_tape):
+            return run()
+        if not runtime.grad_replaced:
+            reason = "this graph was built before ti_adstack was switched on, so no gradient passes through it."
+            registry.warn(reason, calling_line(), "Call ti_adstack.install() first.")
+            self._journal.catch_up(len(runtime.target_tape.calls))
+        return self._journal.launch_unknown(run, runtime.grad_replaced, None)
+
+    def _note_call(self, instance: Instance, args: tuple) -> None:
+        assert self._registry
+        self._registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
+
+    def _is_left_to_taichi(self, instance: Instance) -> bool:
+        registry = self.registry
+        if instance not in registry.unanalysed:
+            choice = choose_unanalysed(instance, registry.has_gradients)
+            registry.unanalysed[instance] = choice is not None
+            if choice:
+                self.log.note_forward(instance, choice)
+        return registry.unanalysed[instance]
+
+    def _launch_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Any:
+        """Taichi runs it. The error waits until a gradient is asked for."""
+        runtime = instance.kernel.runtime
+        self.log.note_forward(instance, Choice(False, error.reason))
+        tape, is_differentiated = runtime.target_tape, instance.is_ours and not runtime.grad_replaced
+        journal = tape and self._journal_of(tape, instance if is_differentiated else None)
+        if not journal:
+            return instance.launch_stock(args)
+        run = functools.partial(instance.launch_stock, args)
+        return journal.launch_unknown(run, runtime.grad_replaced, error if is_differentiated else None)
+
+    # Python between launches
+
+    def read_element(self) -> None:
+        if self.script:
+            self.script.refuse_read("reads a field or an ndarray")
+
+    def write_element(self, key: Hashable, index: tuple[int, ...], value: Any, write: Callable[[], None]) -> None:
+        journal, events = self._journal, self.registry.events
+        if not events or events[-1][0] is not key:
+            events.append((key, ()))
+        if journal and journal.host_tape is state.runtime().target_tape:
+            return journal.write_element(key, index, state.runtime().grad_replaced, write)
+        write()
+        if journal:
+            journal.note_write_by_call(key, index)
+
+    def fill_needs_launch(self, key: Hashable) -> bool:
+        self.registry.events.append((key, ()))
+        journal = self._journal
+        if journal:
+            journal.note_write_by_call(key)
+        is_taped = journal and journal.host_tape is state.runtime().target_tape and journal.python.has_touched(key)
+        return bool(is_taped or self.script)
+
+    def cross_edge_of_block(self, is_entering: bool) -> None:
+        journal, runtime = self._journal, state.runtime()
+        if self.script:
+            self.script.note_edge_of_block(is_entering, runtime.target_tape)
+        if journal and journal.host_tape is runtime.target_tape:
+            journal.cross_edge_of_block(runtime.grad_replaced)
+
+    def clear_gradients(self, places: Sequence[Any], launch_kernel: Callable[[], None]) -> None:
+        registry = self.registry
+        if self._journal or self.script or self.is_on_trial or registry.runtime.target_tape:
+            return launch_kernel()  # which they see
+        key = tuple([place.get_underlying_ptr_address() for place in places])
+        if key not in registry.clearings:
+            registry.clearings[key] = clearing.clearing_command(places)
+        (registry.clearings[key] or launch_kernel)()
+
+    # Tapes
+
+    def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any:
+        tape.adstack_start = time.perf_counter(), commands.busy_seconds()
+        self.note_gradients()
+        sparse_copies.clear_inactive_gradients()
+        if state.runtime().target_tape is not None:
+            reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."
+            self.registry.warn(reason, calling_line(), "Close the outer Tape first.")
+        with self._unscripted():
+            entered = enter()
+        if self.script:
+            self.script.open_tape(tape)
+        return entered
+
+    def journal_for(self, tape: Any, launch: Launch) -> Journal | None:
+        """A Tape is followed from its first launch that we differentiate, or that leaves records for a `grad_for`."""
+        instance = launch.instance
+        is_wanted = instance.is_ours and (not state.runtime().grad_replaced or launch.case.model.leaves_records)
+        return self._journal_of(tape, instance if is_wanted else None)
+
+    def _journal_of(self, tape: Any, first: Instance | None) -> Journal | None:
+        if first and not hasattr(tape, "adstack_journal"):
+            journals, where = self.registry.journals, calling_line()
+            journal = journals.pop((first, where), None) or Journal(first.options, self.registry, self.log, where)
+            # The budget is for all that Tapes hold, so only the latest keeps its memory.
+            for key in [
+                key for k, key in enumerate(journals) if journals[key].tape.holds_memory or k >= _MOST_JOURNALS
+            ]:
+                del journals[key]
+            journal.begin(tape)
+            tape.adstack_journal, tape.adstack_return = journal, functools.partial(journals.__setitem__, (first, where))
+        self._journal = getattr(tape, "adstack_journal", None)
+        return self._journal
+
+    def evaluate_tape(self, tape: Any, evaluate: Callable[[], None]) -> None:
+        journal: Journal | None = vars(tape).pop("adstack_journal", None)
+        if journal is None:
+            return evaluate()
+        if tape.runtime is not state.runtime():
+            raise fields_are_gone()
+        if journal.closed_at:
+            journal.check_since_closed()
+        outer, self._journal = self._journal, journal
+        try:
+            with kernels.unobserved():
+                backward, summary = journal.prepare()
+            self.log.tapes.append(summary)
+            with hooks.backward_replaced(tape, backward):
+                evaluate()
+            start, busy = getattr(tape, "adstack_start", (time.perf_counter(), commands.busy_seconds()))
+            summary.seconds, summary.command_seconds = time.perf_counter() - start, commands.busy_seconds() - busy
+            vars(tape).pop("adstack_return")(journal)
+        finally:
+            journal.begin(None)
+            self._journal = None if outer is journal else outer
+
+    def close_tape(self, tape: Any, failed: bool, close: Callable[[], None]) -> None:
+        if self.script:
+            self.script.close_tape(tape)
+        if failed and (self.installed is not None or hasattr(tape, "adstack_journal")):
+            tape.eval_on_exit = False  # a gradient of half a computation would only hide the exception
+        try:
+            with self._unscripted():
+                close()
+        finally:
+            if failed or tape.runtime is not state.runtime():
+                vars(tape).pop("adstack_journal", None)
+            elif journal := getattr(tape, "adstack_journal", None):  # `tape.grad()` is still to come
+                journal.closed_at = object()
+                self.registry.events.append((journal.closed_at, ()))
+            self._journal = None
+            if self._detach_after_tape:
+                self.detach()
+
+    @contextlib.contextmanager
+    def _unscripted(self) -> Iterator[None]:
+        script, self.script = self.script, None
+        try:
+            yield
+        finally:
+            self.script = script
+
+    # Frozen functions
+
+    def call_in_script(self, kernel: Any, args: tuple, call: Callable[[], None]) -> None:
+        script = self.script
+        assert script
+        if state.runtime().fwd_mode_manager:
+            script.refuse("uses ti.ad.FwdMode")
+        if (
+            hooks.is_watched(kernel)
+            and kernels.is_taichis_own(kernel)
+            and self.instance_for(kernel, args).writes_out(args)
+        ):
+            script.refuse_read("reads a field or an ndarray")
+
+        def run() -> Launch | None:
+            call()
+            launch = self.known_launch(kernel, args)
+            return launch if launch and launch.instance.is_ours else None
+
+        script.call(kernel, args, run)
+
+    def run_all(self, launches: list[Launch], events: Sequence[tuple], untaped: Callable[[], Command]) -> None:
+        """Launches that are ours to differentiate, and that Taichi is not told of."""
+        registry, journal = self.registry, self._journal
+        runtime = registry.runtime
+        registry.events.extend(events)
+        if (tape := runtime.target_tape) is not None:
+            if journal is None or journal.host_tape is not tape:
+                journal = self._journal_of(tape, launches[0].instance)
+            assert journal
+            return journal.launch_all(launches, runtime.grad_replaced)
+        if journal and journal.written_by_call is not None:
+            for launch in launches:
+                journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
+        untaped()()
+
+
+dispatcher = Dispatcher()

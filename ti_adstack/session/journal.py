@@ -1,0 +1,244 @@
+"""Follows a `ti.ad.Tape`, and puts on a Tape of ours its launches, its blocks and the writes from Python."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, BudgetError, Location, calling_line
+from ti_adstack.executor.commands import run_each
+from ti_adstack.host import sparse_copies
+from ti_adstack.host.stores import HostStore, Stores
+from ti_adstack.launch.launch import Launch
+from ti_adstack.memory.parts import Part, Touches
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.stores import Store
+from ti_adstack.options import Options
+from ti_adstack.session.log import Log, Round
+from ti_adstack.session.python_writes import PythonWrites
+from ti_adstack.session.registry import Registry
+from ti_adstack.session.steps import CallStep, LaunchStep, key_of
+from ti_adstack.tape.steps import Step
+from ti_adstack.tape.tape import Tape
+
+
+class Journal:
+    """One serves every round of the same `with` block, so that the commands which refer to it can be run again."""
+
+    def __init__(self, options: Options, registry: Registry, log: Log, where: Location | None) -> None:
+        self._registry, self._log, self._where = registry, log, where
+        self.tape = Tape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
+        self.python = PythonWrites(self.tape, registry.stores)
+        self._adjoints: tuple[Any, Counter[Instance], int] = None, Counter(), 0  # of the round with these statistics
+        self.begin(None)
+
+    def begin(self, host_tape: Any) -> None:
+        """With None, it lets go of all that the last round held."""
+        self.host_tape, self.stores = host_tape, Stores(self._registry.device, self._registry.stores)
+        self.tape.end()
+        self.tape.begin()
+        self.python.begin(self.stores)
+        self.failure: AdstackError | None = None  # why there can be no backward pass
+        self.closed_at: object = None  # its mark among the events, if the backward pass was put off
+        self.is_descending = False
+        self.written_by_call: list[Part] | None = None  # while a call of Taichi's runs, if that matters
+        self._calls: list = host_tape.calls if host_tape else []
+        self._known_calls = 0  # how many of them have their step
+        self._arrays: list = []  # kept alive, since launches hold ndarrays weakly
+        self._lost: set[Store] = set()
+        self._frozen_launches = 0
+
+    # The way up
+
+    def launch(self, launch: Launch, in_block: bool, is_among_calls: bool = True) -> Any:
+        """A launch in a `grad_replaced` or `no_grad` block has no adjoint of ours."""
+        is_differentiated, calls = launch.instance.is_ours and not in_block, len(self._calls)
+        if calls - is_among_calls > self._known_calls:
+            self.catch_up(calls - (is_among_calls or in_block))
+        if is_differentiated:
+            self._known_calls = calls
+        if launch.arrays:
+            self._arrays += [(array.owner, getattr(array.owner, "grad", None)) for array in launch.arrays.values()]
+        try:
+            step = self.tape.follow(launch if is_differentiated else (launch,))
+            return (step or self._record(launch, is_differentiated, in_block)).result
+        except BaseException:
+            self.failure = self.failure or _broken_by(launch.instance)
+            raise
+
+    def launch_all(self, launches: list[Launch], in_block: bool) -> None:
+        """They are ours to differentiate, are not among Taichi's calls, and have their arrays kept alive."""
+        self.catch_up(len(self._calls) - in_block)
+        self._frozen_launches += len(launches)
+        try:
+            if not in_block and self.tape.follow_all(launches):
+                return
+        except BaseException:
+            self.failure = self.failure or _broken_by(launches[0].instance)
+            raise
+        for launch in launches:
+            self.launch(launch, in_block, is_among_calls=False)
+
+    def launch_unknown(self, run: Callable[[], Any], in_block: bool, failure: AdstackError | None) -> Any:
+        """Something that cannot be analysed may write to anything. It is the last of Taichi's calls, or inside that."""
+        self.catch_up(len(self._calls) - 1)
+        self.failure, returned = self.failure or failure, []
+        everything = [(store, store.whole, None) for store in self.python.touched_stores()]
+        self.python.notice(everything, in_block)
+        self.tape.record(Step(Touches(writes=everything), lambda: returned.append(run())))
+        self.python.shadows.update(everything)
+        return returned[0]
+
+    def write_element(self, key: Hashable, index: tuple[int, ...], in_block: bool, write: Callable[[], None]) -> None:
+        self.catch_up(len(self._calls) - in_block)
+        self.python.element(key, index, in_block, write)
+
+    def cross_edge_of_block(self, in_block: bool) -> None:
+        self.catch_up(len(self._calls) - in_block)
+        self.python.at_edge_of_block(in_block)
+
+    def catch_up(self, count: int) -> None:
+        """Give a step to each of Taichi's first `count` calls that lacks one. They have all come to their end."""
+        while self._known_calls < count:
+            key, self._known_calls = (CallStep, self._known_calls), self._known_calls + 1
+            if not self.tape.follow(key):
+                inside = itertools.takewhile(lambda step: not isinstance(step, CallStep), reversed(self.tape.steps))
+                launches = itertools.takewhile(
+                    lambda step: not step.is_differentiated, (step for step in inside if isinstance(step, LaunchStep))
+                )
+                with_records = [step for step in launches if step.serves_bare_calls][::-1]
+                self.tape.record(
+                    CallStep(Touches(), None, functools.partial(self._call_back, key[1], with_records), key)
+                )
+
+    def _record(self, launch: Launch, is_differentiated: bool, in_block: bool) -> Step:
+        instance, history = launch.instance, self.tape.history
+        if is_differentiated and "memory_budget" in getattr(instance.kernel, "adstack_options", ()):
+            self.tape.adopt_budget(instance.options.budget, instance.options.memory_budget is not None)
+        key = key_of(launch, is_differentiated) if launch.is_lasting else None
+        has_external = key is None and any(array.is_external for array in launch.arrays.values())
+        if has_external:  # what Python has written to them may start the checkpoints
+            self.python.before_launch(launch.touches(self.stores, is_differentiated), in_block, instance.warn)
+        launch = launch.replayed() if history.segments else launch
+        touches = launch.touches(self.stores, is_differentiated)
+        if has_external:
+            touches = self.python.watch(touches)
+        self.tape.record(step := LaunchStep(launch, touches, is_differentiated, key, self._registry, self._log))
+        if has_external:
+            self.python.after_launch(touches)
+        return step
+
+    # Trees that are destroyed
+
+    def look_for_lost_fields(self, in_block: bool) -> None:
+        """A tree is about to be destroyed, or has been. A block may do that to its own temporaries, as solvers do."""
+        lost = {store for store in self.python.touched_stores() if store.is_destroyed} - self._lost
+        if not lost or self.is_descending:
+            return
+        self._lost |= lost
+        self.catch_up(len(self._calls) - in_block)
+        history = self.tape.history
+        history.is_repeatable = False
+        steps = [entry.step for entry in history.entries]
+        using = [k for k, step in enumerate(steps) if step.uses(lost)]
+        replayed = [k for k in using if history.segments and k >= history.pinned]
+        # Only the state after a block matters to the adjoints, so one copy can stand for its launches.
+        spans_blocks = replayed and any(step.has_adjoint for step in steps[replayed[0] :])
+        is_needed = any(steps[k].has_adjoint or self._has_taichis_adjoint(steps, k) for k in using)
+        if is_needed or spans_blocks or any(store.is_sparse for store in lost):
+            self.failure = fields_are_gone()
+        elif replayed:
+            history.replace_by_outputs(replayed[0])
+
+    def _has_taichis_adjoint(self, steps: list[Step], position: int) -> bool:
+        call = next((step.key for step in steps[position:] if isinstance(step, CallStep)), None)
+        step = steps[position]
+        return (
+            isinstance(call, tuple)
+            and isinstance(step, LaunchStep)
+            and self._calls[call[1]][0] is step.launch.instance.kernel
+        )
+
+    def check_since_closed(self) -> None:
+        """Nothing was saved between the end of the `with` block and `tape.grad()`."""
+        self.look_for_lost_fields(in_block=False)
+        needed = {part[0] for step in self.tape.steps for parts in step.touches[2:] for part in parts}
+        for store in needed:
+            if isinstance(store, HostStore) and self._registry.events.may_have_written(store, since=self.closed_at):
+                reason = f"`{store.buffer.name}`, which the gradient needs, may have changed since the Tape was closed."
+                self._registry.warn(reason, calling_line(), "Call tape.grad() straight after the `with` block.")
+
+    # The way down
+
+    def prepare(self) -> tuple[Callable[[], None], Round]:
+        """Compiles and plans the backward pass, which is returned. Whatever is refused is refused here."""
+        if self.failure:
+            raise self.failure
+        self.catch_up(len(self._calls))
+        self.python.at_end(self._registry.warn)
+        backward, statistics = self.tape.vjp()
+        is_repeat, steps = statistics is self._adjoints[0], self.tape.steps
+        if not is_repeat:
+            launches = [step for step in steps if isinstance(step, LaunchStep)]
+            adjoints = Counter(step.launch.instance for step in launches if step.is_differentiated)
+            self._adjoints = statistics, adjoints, len(launches)
+        count = self._adjoints[2]
+        may_be_refused_late = self.tape.is_hard and any(step.counts_trips for step in steps)
+        gradients = self._save_gradients() if may_be_refused_late else None
+        summary = Round(
+            self._where, count, statistics, 2 * self._frozen_launches > count, is_repeat, self.stores.device.is_cpu
+        )
+        return functools.partial(self._descend, backward, gradients), summary
+
+    def note_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:
+        """Python writes an element, or the whole, in a `grad_for` function."""
+        if self.written_by_call is not None and (store := self.stores.get(key)):
+            self.written_by_call.append((store, store.whole if index is None else store.element(index), None))
+
+    def _descend(self, backward: Callable[[], None], gradients: Snapshot | None) -> None:
+        self.is_descending = True
+        try:
+            backward()
+        except BudgetError:
+            # A trip count that depends on data is known only when the backward pass gets there.
+            run_each(gradients.restoring() if gradients else ())
+            raise
+        finally:
+            self.is_descending = False
+            sparse_copies.clear_inactive_gradients()
+        self._log.launches.update(self._adjoints[1])
+        self.python.cuts.give_back(self.tape.steps, self._registry.warn)
+
+    def _call_back(self, position: int, with_records: list[LaunchStep]) -> None:
+        """Taichi's own adjoints and the user's `grad_for` functions. What those write stays."""
+        function, args = self._calls[position]
+        if hasattr(function, "grad"):
+            self._registry.pending.make_latest([(step.launch, step.recorded) for step in with_records])
+            self.written_by_call = [] if self.tape.restores_memory else None
+            try:
+                function.grad(*args)
+            finally:
+                written, self.written_by_call = self.written_by_call, None
+                self.tape.keep_written(written or ())
+        for step in with_records:
+            step.drop_records()
+
+    def _save_gradients(self) -> Snapshot:
+        gradients = Snapshot()
+        for step in (step for step in self.tape.steps if isinstance(step, LaunchStep)):
+            for store, box, op in (*step.touches.reads, *step.touches.writes):
+                if op and op.buffer.grad and not store.is_structure:
+                    gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
+        return gradients
+
+
+def fields_are_gone() -> AdstackError:
+    reason = "fields that this Tape used are gone, through ti.reset, ti.init or the end of their SNode tree."
+    return AdstackError(reason, calling_line(), "Close the Tape first.")
+
+
+def _broken_by(instance: Instance) -> AdstackError:
+    reason = f"a launch of `{instance.name}` failed on this Tape, so the Tape has no gradient."
+    return AdstackError(reason, calling_line(), "Let the exception leave the `with` block, and start a new Tape.")

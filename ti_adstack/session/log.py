@@ -1,0 +1,54 @@
+"""What the report is made from."""
+
+import dataclasses
+from collections import Counter, deque
+
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import Location
+from ti_adstack.host import kernels
+from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.choice import Choice
+from ti_adstack.tape.history import Statistics
+
+
+@dataclasses.dataclass
+class Round:
+    """One `with ti.ad.Tape` block and its backward pass."""
+
+    where: Location | None
+    launches: int
+    statistics: Statistics
+    is_frozen: bool  # most of its launches came from frozen functions
+    is_repeat: bool  # it ran the commands of an earlier round
+    is_on_cpu: bool
+    seconds: float = 0.0
+    command_seconds: float = 0.0  # the rest is Python's
+
+
+class Log:
+    """Of each kernel, the launch with the largest stacks and who ran its forward pass; and the latest Tapes."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[Instance, Usage] = {}
+        self.launches: Counter[Instance] = Counter()  # of its adjoint
+        self.choices: dict[tuple[str, Location], Choice] = {}  # by name and place
+        self.tapes: deque[Round] = deque(maxlen=8)
+
+    def note(self, usage: Usage) -> None:
+        instance = usage.instance
+        known = self.kernels.get(instance)
+        if known is None:
+            if kernels.is_taichis_own(instance.kernel):
+                return
+            self._forget_forerunners(instance)
+        if known is None or (usage.stack_bytes, usage.case.total_trips) > (known.stack_bytes, known.case.total_trips):
+            self.kernels[instance] = usage
+
+    def note_forward(self, instance: Instance, choice: Choice) -> None:
+        if not kernels.is_taichis_own(instance.kernel):
+            self.choices[instance.name, instance.where] = choice
+
+    def _forget_forerunners(self, instance: Instance) -> None:
+        """A program that calls `ti.init` again and again is reported as it last ran."""
+        for old in [old for old in self.kernels if old.where == instance.where and old.scratch is not instance.scratch]:
+            del self.kernels[old], self.launches[old]

@@ -1,0 +1,59 @@
+"""What is known of Taichi's current program."""
+
+import weakref
+from collections import deque
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+from ti_adstack.capture.trace import Trace
+from ti_adstack.compile.instance import Instance
+from ti_adstack.compile.notices import Warner
+from ti_adstack.host import arguments, state, storage
+from ti_adstack.host.stores import Stores
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import Seeds
+from ti_adstack.memory.scratch import Scratch
+from ti_adstack.session.events import Events
+from ti_adstack.session.pending import Pending
+
+_MOST_LAUNCHES = 32_768  # of one kernel, as along a time axis
+_MOST_RECENT = 64
+
+
+class KnownLaunches:
+    """Those of one kernel, by their arguments."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.key = arguments.key_function(kernel)
+        # Where every call may bring new arguments, only the latest launches stay, and those that a Tape repeats.
+        self._recent: deque[Launch] | None = None if arguments.has_few_keys(kernel) else deque(maxlen=_MOST_RECENT)
+        self.by_key: MutableMapping[Hashable, Launch] = {} if self._recent is None else weakref.WeakValueDictionary()
+
+    def add(self, key: Hashable, launch: Launch) -> None:
+        if self._recent is not None:
+            self._recent.append(launch)
+        elif len(self.by_key) >= _MOST_LAUNCHES:
+            self.by_key.popitem()
+        self.by_key[key] = launch
+
+
+class Registry:
+    """It lasts until `ti.init` or `ti.reset`, so nothing in it can hold a stale address."""
+
+    def __init__(self) -> None:
+        self.runtime, self.device = state.runtime(), state.device()
+        self.scratch = Scratch(storage.allocator(self.device), storage.allocator(self.device, zeroed=True))
+        self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
+        self.events, self.pending, self.warn = Events(), Pending(), Warner()
+        self.has_gradients = False  # once any field or array of the program is known to have one
+        # Both by the kernel that Taichi's front end built. None stands for a kernel that is not watched.
+        self.instances: dict[Any, Instance | None] = {}
+        self.traces: dict[Any, Trace] = {}
+        self.forget_launches()
+
+    def forget_launches(self) -> None:
+        """With all that was made of them."""
+        self.launches: dict[Any, KnownLaunches] = {}  # by kernel
+        self.unanalysed: dict[Instance, bool] = {}  # whether, outside a Tape, it is left to Taichi without a look
+        self.journals: dict[Hashable, Any] = {}  # of Tapes that may come again
+        self.clearings: dict[tuple, Any] = {}  # commands that clear gradients

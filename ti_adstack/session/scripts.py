@@ -1,0 +1,150 @@
+"""What one run of a frozen function did, written down so that it can be compared and done again."""
+
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import taichi as ti
+
+from ti_adstack.errors import FreezeError, Location, calling_line
+from ti_adstack.host import arguments, kernels
+from ti_adstack.launch.launch import Launch
+
+
+class Call(NamedTuple):
+    kernel: Any
+    args: tuple
+    launch: Launch | None  # None if only Taichi's general path can make it
+
+
+class Write(NamedTuple):
+    again: Callable[[], None]
+
+
+class Block(NamedTuple):
+    call: tuple[Any, tuple] | None  # as the open Tape has it
+    actions: list
+
+
+class Taped(NamedTuple):
+    loss: Any
+    clear_gradients: bool
+    actions: list
+
+
+Action = Call | Write | Block | Taped
+
+
+class _Same:
+    """Equal to another that holds the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def key_of(value: Any) -> Hashable:
+    """Numbers, and what is made of them, go by value. Fields, arrays and all else go by identity."""
+    if isinstance(value, (numbers.Number, np.generic)):
+        return type(value).__name__, repr(value)
+    if value is None or isinstance(value, (str, bytes, range)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return tuple(map(key_of, value))
+    if isinstance(value, dict):
+        return key_of(list(value.items()))
+    if isinstance(value, ti.Struct) or kernels.is_argument_pack(value):
+        return key_of(list(value.items))
+    if isinstance(value, ti.Matrix):
+        return key_of(value.to_list())
+    return kernels.identity_of_node(value) or _Same(value)
+
+
+class Script:
+    def __init__(self, name: str, earlier: "Script | None") -> None:
+        """It raises at the first thing that it sees done otherwise than in the `earlier` run."""
+        self.name, self._earlier = name, earlier
+        self.actions: list[Action] = []
+        self._open: list[list[Action]] = [self.actions]
+        self._marks: list[tuple[Hashable, Location | None]] = []
+        # Python changes numpy arrays and tensors unseen, so each is compared with what the last launch left in it.
+        self._arrays: dict[int, Any] = dict(earlier._arrays) if earlier else {}
+        self._contents = {key: _contents(array) for key, array in self._arrays.items()}
+
+    def call(self, kernel: Any, args: tuple, run: Callable[[], Launch | None]) -> None:
+        """`run` makes the call, and gives its launch if that can be run again with no help from Taichi."""
+        name = kernel.func.__name__
+        if kernel.return_type is not None:
+            self.refuse_read(f"takes the value that `{name}` returns")
+        self._mark((kernel, key_of(args)), f"this launch of `{name}`")
+        arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray) or hasattr(arg, "data_ptr")}
+        self._arrays |= arrays
+        self._require_unchanged(arrays)
+        self._open[-1].append(Call(kernel, tuple(map(arguments.as_it_is_now, args)), run()))
+        self._contents |= {key: _contents(array) for key, array in arrays.items()}
+
+    def note_write(self, again: Callable[[], None], memory: Hashable, index: tuple[int, ...], value: Any) -> None:
+        self._mark((memory, index, key_of(value)), "this write")
+        self._open[-1].append(Write(again))
+
+    def note_edge_of_block(self, is_entering: bool, tape: Any) -> None:
+        self._mark(is_entering, "this block")
+        if is_entering:
+            self._open.append([])
+        elif len(self._open) > 1:
+            call = tape.calls[-1] if tape else None
+            self._mark(call and (call[0], key_of(call[1])), "this block")
+            actions = self._open.pop()
+            self._open[-1].append(Block(call, actions))
+
+    def open_tape(self, tape: Any) -> None:
+        if tape.grad_checker or tape.validation:
+            self.refuse("opens a Tape that checks its gradients")
+        self._mark((_Same(tape.loss), tape.clear_gradients), "this Tape")
+        self._open.append([])
+
+    def close_tape(self, tape: Any) -> None:
+        if not tape.eval_on_exit:
+            self.refuse("opens a Tape whose gradient is put off")
+        actions = self._open.pop()
+        self._open[-1].append(Taped(tape.loss, tape.clear_gradients, actions))
+
+    def finish(self, result: Any) -> None:
+        self._require_unchanged(self._arrays)
+        self._mark(("result", key_of(result)), "what it returns, or the place where it ends,")
+        self._earlier = None
+
+    def refuse_read(self, what: str) -> NoReturn:
+        self.refuse(f"{what} here, and a replay has no Python to give the value to")
+
+    def refuse(self, what: str) -> NoReturn:
+        raise FreezeError(
+            f"the frozen function `{self.name}` {what}.", calling_line(), "Move this out of the function."
+        )
+
+    def _mark(self, key: Hashable, what: str) -> None:
+        position, where = len(self._marks), calling_line()
+        self._marks.append((key, where))
+        marks = self._earlier._marks if self._earlier else None
+        if marks is not None and (position >= len(marks) or marks[position][0] != key):
+            before = f", which was at {marks[position][1]} by then" if position < len(marks) else ""
+            raise FreezeError(
+                f"the frozen function `{self.name}` was called with the same arguments as before, and yet {what} "
+                f"differs from the first call{before}.",
+                where,
+                "Pass what changes as an argument, or keep it in a field. Arrays count by identity: make them once.",
+            )
+
+    def _require_unchanged(self, arrays: dict[int, Any]) -> None:
+        if any(key in self._contents and self._contents[key] != _contents(array) for key, array in arrays.items()):
+            self.refuse("has changed a numpy array or a tensor from Python, which a replay would not do")
+
+
+def _contents(array: Any) -> int:
+    return hash((array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()).tobytes())

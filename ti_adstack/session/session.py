@@ -1,0 +1,170 @@
+"""Whether we are switched on, with which options, and what is known of each kernel."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, calling_line
+from ti_adstack.host import fields, frontend, hooks, kernels, state
+from ti_adstack.host.patches import Patches
+from ti_adstack.launch.launch import Launch
+from ti_adstack.options import Options
+from ti_adstack.session.journal import Journal
+from ti_adstack.session.log import Log
+from ti_adstack.session.registry import KnownLaunches, Registry
+
+
+class Session:
+    def __init__(self) -> None:
+        self.installed: dict[str, Any] | None = None  # the options of `install`
+        self.log = Log()
+        self.is_on_trial = False
+        self._patches = Patches()
+        self._registry: Registry | None = None
+        self._journal: Journal | None = None  # of the Tape that is open, or on its way down
+        self._detach_after_tape = False
+
+    # Switching on and off
+
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._patches)
+
+    def attach(self: Any) -> None:
+        if not self._patches:
+            state.require_supported_taichi()
+            fields.forget_catalogues()  # a tree may have been destroyed while nobody was looking
+            self._registry = None
+            hooks.attach(self, self._patches)
+
+    def detach(self) -> None:
+        """An open Tape is seen through to its end first."""
+        self._detach_after_tape = self._journal is not None
+        if not self._detach_after_tape:
+            self._patches.undo()
+            self.installed = self._registry = None
+
+    def install(self, options: dict[str, Any]) -> None:
+        self._detach_after_tape = False
+        self.attach()
+        if self.installed is None:
+            self.log = Log()
+        if options != self.installed:
+            self.installed = options
+            self.forget_options()
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """As if installed. What runs meanwhile leaves no mark on the user's random draws, records or report.
+
+        Every call takes Taichi's general path, where an observer can see it.
+        """
+        before, was_attached = (self.installed, self.log, self.registry, self.is_on_trial), self.is_attached
+        self.attach()
+        self.installed, self.log, self._registry, self.is_on_trial = self.installed or {}, Log(), None, True
+        self.registry.traces = before[2].traces if was_attached else {}
+        try:
+            yield
+        finally:
+            if not was_attached:
+                self.detach()
+            self.installed, self.log, self._registry, self.is_on_trial = before
+
+    def forget_options(self, kernel: Any = None) -> None:
+        """Of one kernel, or of all."""
+        if self._registry:
+            known = self._registry.instances.items()
+            self._registry.instances = {key: i for key, i in known if kernel and i and i.kernel is not kernel}
+            self._registry.forget_launches()
+
+    def forget_kernels(self) -> None:
+        """A tree was destroyed, so that Taichi compiles every kernel anew, or a function has a new derivative."""
+        if self._registry:
+            self._registry.instances, self._registry.traces = {}, {}
+            self._registry.forget_launches()
+        if self._journal:
+            self._journal.look_for_lost_fields(state.runtime().grad_replaced)
+
+    # Kernels
+
+    @property
+    def registry(self) -> Registry:
+        if self._registry is None or self._registry.runtime is not state.runtime():
+            self._registry, self._journal = Registry(), None
+        return self._registry
+
+    def differentiates(self, kernel: Any) -> bool:
+        return self.installed is not None or hasattr(kernel, "adstack_options")
+
+    def options_for(self, kernel: Any) -> Options:
+        return Options(**{**(self.installed or {}), **getattr(kernel, "adstack_options", {})})
+
+    def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None:
+        registry, traces = self.registry, frontend.compile_recording(kernel, run_front_end)
+        registry.traces.update(traces)
+        if not registry.has_gradients and (
+            fields.has_gradients() or any(array.grad for trace in traces.values() for array in trace.arrays)
+        ):
+            self.note_gradients()
+
+    def note_gradients(self) -> None:
+        """The program has turned out to have some."""
+        if not self.registry.has_gradients:
+            self.registry.has_gradients, self.registry.unanalysed = True, {}
+
+    def instance(self, kernel: Any, compiled: Any) -> Instance | None:
+        registry = self.registry
+        if compiled not in registry.instances:
+            options = self.options_for(kernel) if self.differentiates(kernel) else None
+            instance = Instance(kernel, compiled, options, registry.scratch, registry.traces.get(compiled))
+            registry.instances[compiled] = instance if hooks.is_watched(kernel) else None
+            if instance.seen is None and not registry.has_gradients and hooks.is_watched(kernel):
+                self.note_gradients()  # it was compiled before we were switched on, so nothing is known
+        return registry.instances[compiled]
+
+    def instance_for(self, kernel: Any, args: tuple) -> Instance:
+        instance = self.instance(kernel, kernels.compiled_for(kernel, args))
+        if instance is None:
+            reason = f"`{kernel.func.__name__}.grad` was called inside ti.ad.FwdMode."
+            raise AdstackError(reason, calling_line(), "Call it after the `with` block.")
+        return instance
+
+    def own_instance(self, kernel: Any, args: tuple) -> Instance:
+        """For a caller that runs our adjoint itself, whatever `kernel.grad` does."""
+        state.config()
+        registry, compiled = self.registry, kernels.compiled_for(kernel, args)
+        instance = registry.instances.get((compiled, "own"))
+        if instance is None:
+            if not self.is_attached:
+                state.require_supported_taichi()
+                fields.forget_catalogues()
+            options, seen = self.options_for(kernel), registry.traces.get(compiled)
+            instance = registry.instances[compiled, "own"] = Instance(kernel, compiled, options, registry.scratch, seen)
+        return instance
+
+    # Launches
+
+    def known_launch(self, kernel: Any, args: tuple) -> Launch | None:
+        """One that can be run with no help from Taichi's general path."""
+        registry, runtime = self._registry, kernel.runtime
+        known = registry.launches.get(kernel) if registry and registry.runtime is runtime else None
+        if known is None or runtime.fwd_mode_manager or (runtime.target_tape and runtime.target_tape.validation):
+            return None
+        try:
+            return known.by_key.get(known.key(args))
+        except (TypeError, IndexError):
+            return None
+
+    def launch_of(self, instance: Instance, args: tuple) -> Launch:
+        kernel, registry = instance.kernel, self.registry
+        if self.is_on_trial or instance.is_validated:
+            return Launch(instance, args)
+        known = registry.launches.get(kernel) or registry.launches.setdefault(kernel, KnownLaunches(kernel))
+        try:
+            launch = known.by_key.get(key := known.key(args))
+        except TypeError:
+            return Launch(instance, args)
+        if launch is None:
+            known.add(key, launch := Launch(instance, args, is_lasting=True))
+        return launch

@@ -1,0 +1,174 @@
+"""The way down: turns a history into the commands that run it backwards, within the budget."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ti_adstack.executor.commands import Command
+from ti_adstack.memory.parts import BoxSet, Covers, Part
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.stores import Store, restoring
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.tape import checkpoints
+from ti_adstack.tape.checkpoints import Stretch
+from ti_adstack.tape.entries import Entry
+from ti_adstack.tape.history import Forecast, History, Segment
+
+
+class Descent:
+    """Making one touches nothing."""
+
+    def __init__(self, history: History, reserved: int, most_passes: int) -> None:
+        """`reserved` bytes of the budget are for stacks."""
+        self._history, self._free, self._most_passes = history, history.budget - reserved, most_passes
+        self._changed = Covers()  # on the way down
+        self._changed_parts: list[tuple[Store, Box]] = []
+        self._final_bytes = self._lasting_bytes = 0
+        self._stretches: list[tuple[Segment, Stretch | None]] = []  # None for one that is logged already
+        self._at_risk: list[Part] = []
+        self._gradients: Snapshot | None = None
+        for entry in history.entries if history.log_bytes else ():
+            self._will_change((copy.store, copy.box, None) for copy in entry.log)
+        self.nbytes = history.nbytes + self._final_bytes  # the most that is held at once, stacks apart
+        if history.segments and history.segments[0].entries:
+            if history.is_logging and not history.forecast and self.nbytes > self._free:
+                history.stop_logging()
+            if history.forecast or not history.is_logging:
+                self._plan_replays()
+
+    def finals(self) -> Snapshot:
+        """Room for all that the way down changes, which is to be saved before it and restored after."""
+        finals = Snapshot(self._history.heap)
+        for store, box in self._changed_parts:
+            if not store.is_destroyed:
+                finals.extend(store, box)
+        return finals
+
+    def forecast(self) -> Forecast | None:
+        """For a Tape of the same steps. None if it has no need of checkpoints."""
+        history = self._history
+        if not self._stretches:
+            return None
+        room = self._free - self._final_bytes - self._lasting_bytes
+        free = room - history.output_bytes - checkpoints.snapshot_bytes(history.entries)
+        stretch = checkpoints.plan(history.entries, free, self._most_passes)
+        return Forecast(checkpoints.starts(stretch), room) if stretch.parts and stretch.nbytes <= free else None
+
+    def commands(self) -> Iterator[Command]:
+        """They use up the history. Memory is let go as they are made."""
+        history = self._history
+        logged = history.entries[: history.pinned] if self._stretches else history.entries
+        history.statistics.checkpoints = len(self._stretches)
+        history.statistics.peak_bytes = max(history.statistics.peak_bytes, self.nbytes)
+        history.entries, history.segments = [], []
+        while self._stretches:
+            yield from self._segment(*self._stretches.pop())
+        yield from self._unwind(logged)
+
+    # Planning
+
+    def _will_change(self, parts: Iterable[Part]) -> None:
+        for store, part, _ in parts:
+            box = store.whole if store.is_sparse else part  # whose cost ignores the box
+            if pieces := self._changed.missing(store, box):
+                self._final_bytes += sum(map(store.cost, pieces))
+                self._changed.add([(store, box, None)])
+                self._changed_parts += [(store, piece) for piece in pieces]
+
+    def _plan_replays(self) -> None:
+        history = self._history
+        for segment in history.segments:
+            self._will_change((copy.store, copy.box, None) for copy in segment.snapshot.copies)
+        for entry in history.entries:
+            entry.set_aside_lasting(self._changed)
+        replayed = history.entries[history.pinned :]
+        for touches in {id(entry.touches): entry.touches for entry in replayed}.values():
+            self._will_change(part for part in touches.writes if not part[0].is_gradient)
+        sizes = (sum(store.cost(box) for store, box, _ in entry.lasting) for entry in replayed if entry.needs_replay)
+        self._lasting_bytes = max(sizes, default=0)
+        held = sum(entry.nbytes for entry in history.entries[: history.pinned])
+        held += history.output_bytes + self._final_bytes
+        self.nbytes = history.nbytes + self._final_bytes
+        for segment in history.segments:
+            held += segment.snapshot.nbytes
+            if history.is_logging and segment is history.segments[-1]:
+                self._stretches.append((segment, None))
+                continue
+            beside = held + self._lasting_bytes + sum(store.cost(box) for store, box, _ in _gradients_at_risk(segment))
+            stretch = checkpoints.plan(segment.entries, self._free - beside, self._most_passes)
+            self._stretches.append((segment, stretch))
+            self.nbytes = max(self.nbytes, beside + stretch.nbytes)
+
+    # Commands
+
+    def _unwind(self, entries: Sequence[Entry]) -> Iterator[Command]:
+        for entry in reversed(entries):
+            if not entry.log:
+                yield from entry.step.backward()
+                continue
+            early = {store for store, _, _ in entry.touches.needs_on_entry}
+            yield from restoring(copy for copy in entry.log if copy.store in early)
+            yield from entry.step.backward()
+            yield from restoring(copy for copy in entry.log if copy.store not in early)
+            entry.log = ()
+
+    def _segment(self, segment: Segment, stretch: Stretch | None) -> Iterator[Command]:
+        self._at_risk = _gradients_at_risk(segment)
+        if stretch:
+            yield from self._roll_back(segment.snapshot)
+            yield from self._stretch(stretch, segment.snapshot)
+        else:
+            yield from self._unwind(segment.entries)
+        yield from self._roll_back(segment.snapshot)
+        yield from self._release_gradients()
+        for entry in segment.entries:
+            entry.outputs = None
+
+    def _stretch(self, stretch: Stretch, start: Snapshot) -> Iterator[Command]:
+        """Memory starts as it was before the first entry, which is what `start` holds."""
+        if not stretch.parts:
+            needed = BoxSet()
+            for entry in stretch.entries:
+                yield from self._replay(entry, entry.to_save(needed)[0])
+            yield from self._release_gradients()
+            yield from self._unwind(stretch.entries)
+            return
+        snapshots = [start]
+        for earlier, part in zip(stretch.parts, stretch.parts[1:], strict=False):
+            for entry in earlier.entries:
+                yield from self._replay(entry, ())
+                if entry.record_bytes:
+                    yield entry.step.drop_records
+            snapshots.append(Snapshot(self._history.heap))
+            for store, box, _ in checkpoints.written_by(part.entries).parts():
+                if not store.is_gradient and not store.is_destroyed:
+                    yield from (copy.save for copy in snapshots[-1].extend(store, box))
+        self._history.statistics.checkpoints += len(snapshots) - 1
+        for part in reversed(stretch.parts):
+            if part is not stretch.parts[-1]:
+                yield from self._roll_back(snapshots[-1])
+            yield from self._stretch(part, snapshots[-1])
+            if snapshots[-1] is not start:
+                yield from self._roll_back(snapshots.pop())
+
+    def _replay(self, entry: Entry, parts: Sequence[Part]) -> list[Command]:
+        self._history.statistics.replays += entry.step.can_replay and entry.needs_replay
+        return entry.replay(parts, self._history.heap)
+
+    def _roll_back(self, snapshot: Snapshot) -> Iterator[Command]:
+        """Until the next adjoint, the gradients that a replay would disturb are kept aside."""
+        if self._at_risk and self._gradients is None:
+            self._gradients = Snapshot(self._history.heap)
+            for store, box, _ in self._at_risk:
+                yield from (copy.save for copy in self._gradients.extend(store, box))
+        yield from snapshot.restoring()
+
+    def _release_gradients(self) -> Iterator[Command]:
+        if self._gradients:
+            yield from self._gradients.restoring()
+            self._gradients = None
+
+
+def _gradients_at_risk(segment: Segment) -> list[Part]:
+    """Those that its steps write, and those in cells that they may free."""
+    written = checkpoints.written_by(segment.entries)
+    written.add([(field, field.whole, None) for store in list(written) for field in store.inside])
+    return [part for part in written.parts() if part[0].is_gradient and not part[0].is_destroyed]

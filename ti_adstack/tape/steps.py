@@ -1,0 +1,78 @@
+"""What a Tape is made of."""
+
+import functools
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
+
+from ti_adstack.errors import Location, calling_line
+from ti_adstack.executor.commands import Command
+from ti_adstack.memory.heap import Heap
+from ti_adstack.memory.parts import Part, Touches
+from ti_adstack.memory.stores import Copy, Store
+from ti_adstack.passes.analysis.boxes import Box
+
+
+class Step:
+    """Something that happens on the way up, with its adjoint. This class itself serves any two commands."""
+
+    can_replay = False  # if not, what it writes is kept, once there are checkpoints
+    record_bytes = 0  # of what its last forward pass left for its adjoint
+    stack_bytes = 0  # that its adjoint takes
+    # The records of one that opens a group serve the adjoint of the one that closes it, so no checkpoint parts them.
+    opens_group = closes_group = False
+    counts_trips = False  # `stack_bytes` is known only when the way down gets there
+
+    def __init__(
+        self, touches: Touches, run: Command | None = None, adjoint: Command | None = None, key: Hashable = None
+    ) -> None:
+        """Steps with equal keys have the same commands. With no `key`, its commands serve one Tape only."""
+        self.touches, self.key = touches, key
+        self._run, self._adjoint = run, adjoint
+
+    @property
+    def result(self) -> Any:
+        return None
+
+    @property
+    def has_adjoint(self) -> bool:
+        return self._adjoint is not None
+
+    @functools.cached_property
+    def boxes(self) -> dict[Store, list[Box]]:
+        """All that it may read or write."""
+        found: dict[Store, list[Box]] = {}
+        for store, box, _ in (*self.touches.reads, *self.touches.writes):
+            found.setdefault(store, []).append(box)
+        return found
+
+    def uses(self, stores: Container[Store]) -> bool:
+        return any(store in stores for store in self.boxes)
+
+    def log_size(self, parts: Sequence[Part]) -> tuple[int, Container[Store]]:
+        """The bytes that `forward` takes for these parts, and the stores of which it saves only what it changes."""
+        return sum(store.cost(box) for store, box, _ in parts), ()
+
+    def forward(self, parts: Sequence[Part], heap: Heap, is_replay: bool) -> tuple[list[Command], list[Copy]]:
+        """The commands that carry it out, and the copies in which they leave the old values of `parts`."""
+        copies = [store.copy(box, heap) for store, box, _ in parts]
+        return [*(copy.save for copy in copies), *filter(None, [self._run])], copies
+
+    def line_of(self, op: Any) -> Location | None:
+        """The user's line behind an operation of one of its parts."""
+        return calling_line()
+
+    def records(self) -> list[tuple[str, Any, int]]:
+        """The name, the operation and the bytes of each."""
+        return []
+
+    def drop_records(self) -> None:
+        """Only a replay brings them back."""
+
+    def plan_adjoint(self, stack_budget: int | None) -> None:
+        """Refuse what can be refused without compiling."""
+
+    def compile_adjoint(self) -> None:
+        pass
+
+    def backward(self) -> list[Command]:
+        return [self._adjoint] if self._adjoint else []
