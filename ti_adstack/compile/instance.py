@@ -11,6 +11,7 @@ from ti_adstack.capture.trace import Trace
 from ti_adstack.compile import notices
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import Context
+from ti_adstack.compile.scalars import NO_SCALARS, Scalars, with_scalar_gradients
 from ti_adstack.errors import AdstackError, UnsupportedError
 from ti_adstack.executor.commands import Clock
 from ti_adstack.host import frontend, kernels, state
@@ -58,11 +59,11 @@ class Instance:
     def binder(self) -> Binder:
         return Binder(self.kernel, self.trace, self.device.is_cpu)
 
-    def model(self, arrays: Arrays, repeatable: bool) -> Model:
+    def model(self, arrays: Arrays, repeatable: bool, scalars: Scalars = NO_SCALARS) -> Model:
         is_ordered = (repeatable or self.options.deterministic) and self._may_differ_on_replay
-        key: tuple = (is_ordered, True)
+        key: tuple = (is_ordered, scalars, True)
         if arrays:
-            key = (is_ordered, all(array.is_direct for array in arrays.values()), *_aliases(arrays))
+            key = (is_ordered, scalars, all(array.is_direct for array in arrays.values()), *_aliases(arrays))
         if key not in self._models:
             try:
                 with self.analysing(), notices.compiling(self.name, self.where):
@@ -109,7 +110,7 @@ class Instance:
         assert isinstance(trace, Trace)
         return written_buffers(lower(trace).program.body)
 
-    def _analyse(self, repeatable: bool, is_direct: bool, *aliases: tuple[Buffer, Buffer]) -> Model:
+    def _analyse(self, repeatable: bool, scalars: Scalars, is_direct: bool, *aliases: tuple[Buffer, Buffer]) -> Model:
         trace = self.trace
         if any(field.handle.tree.destroyed for field in trace.fields):
             raise AdstackError(f"`{self.name}` uses a field whose SNode tree was destroyed.", self.where)
@@ -118,7 +119,7 @@ class Instance:
             fix = "Move it to a kernel under ti.ad.no_grad, or supply that kernel's gradient with ti.ad.grad_replaced."
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         context = Context(self.options, self.device, self.scratch, trace.check_bounds, is_direct)
-        return Model(lower(trace, dict(aliases)), repeatable, context)
+        return Model(with_scalar_gradients(lower(trace, dict(aliases)), scalars), repeatable, context)
 
 
 def _aliases(arrays: Arrays) -> list[tuple[Buffer, Buffer]]:

@@ -86,6 +86,7 @@ class Space(Word):
     STACK = enum.auto()  # private to a thread
     SCRATCH = enum.auto()  # lasts for one launch
     RESULT = enum.auto()  # scratch that the runtime reads back
+    SCALAR = enum.auto()  # a float argument that has a gradient, or the gradient of an argument or a returned float
     RECORD = enum.auto()  # passes from a forward launch to its adjoint
     LOG = enum.auto()  # holds what a forward launch overwrote, for a Tape to put back
 

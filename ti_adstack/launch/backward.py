@@ -85,7 +85,7 @@ class Backward:
     def usage(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> Usage:
         launch, stack_bytes = self.launch, sized.total if sized else self.stack_bytes
         numbers = launch.bindings
-        if launch.arrays:
+        if launch.arrays or launch.scalars:
             numbers = {key: value for key, value in numbers.items() if isinstance(key, Param)}
         return Usage(launch.instance, launch.case, self._choice, sized, stack_bytes, recorded.nbytes, numbers)
 
@@ -121,6 +121,9 @@ class Backward:
         if model.foreign and instance.options.strategy not in ("auto", "native"):
             reason = f"strategy={instance.options.strategy!r} cannot serve {model.foreign.construct}."
             raise UnsupportedError(reason, model.foreign.where, "Use strategy='auto', which falls back to 'native'.")
+        if launch.scalars:
+            reason = f"`{instance.name}` uses Taichi's own adjoint, which has no gradients for arguments and results."
+            raise UnsupportedError(reason, instance.where, "Pass the number in a field or an ndarray.")
         native = instance.native_adjoint(model)
         checks.check_overwrites(launch, lambda _: True, _NOT_NATIVE)
         trips = source_trips(model, launch.bindings)

@@ -5,10 +5,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from ti_adstack.compile.instance import Instance
+from ti_adstack.compile.scalars import NO_SCALARS, Scalars
 from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays
 from ti_adstack.host.stores import Stores
 from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.launch.scalars import ScalarMemory
 from ti_adstack.memory.parts import Touches
 
 
@@ -27,6 +29,7 @@ class Launch:
         "instance",
         "is_lasting",
         "is_replayed",
+        "scalars",
         "stock_args",
         "untaped",
     )
@@ -38,6 +41,7 @@ class Launch:
         self.bindings, self.arrays = instance.binder.bind(args)
         self.stock_args = instance.binder.held_weakly(args) if is_lasting else args
         self.case = instance.model(self.arrays, repeatable=False).case(self.bindings)
+        self.scalars: ScalarMemory | None = None  # see `with_scalar_gradients`
         self.derived: dict[Hashable, Any] = {}  # what has been worked out from it, such as its commands
         self.untaped: Any = None  # the command that runs it outside a Tape
 
@@ -46,9 +50,20 @@ class Launch:
         if "replayed" not in self.derived:
             twin = copy.copy(self)
             twin.is_replayed, twin.derived = True, {}
-            twin.case = self.instance.model(self.arrays, repeatable=True).case(self.bindings)
+            scalars = self.scalars.scalars if self.scalars else NO_SCALARS
+            twin.case = self.instance.model(self.arrays, True, scalars).case(self.bindings)
             self.derived["replayed"] = twin
         return self.derived["replayed"]
+
+    def with_scalar_gradients(self, scalars: Scalars) -> "Launch":
+        """The same launch, whose adjoint exchanges the gradients of these through its `scalars`."""
+        if scalars not in self.derived:
+            twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
+            twin.case, twin.derived, twin.untaped = model.case(self.bindings), {}, None
+            twin.scalars = ScalarMemory(model, scalars, self.bindings)
+            twin.bindings = self.bindings | twin.scalars.bindings
+            self.derived[scalars] = twin
+        return self.derived[scalars]
 
     def touches(self, stores: Stores, with_needs: bool) -> Touches:
         if not self.arrays:

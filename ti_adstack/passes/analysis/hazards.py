@@ -128,7 +128,8 @@ class Hazards:
 
 
 def _reads_memory(op: Op) -> bool:
-    return bool(op.buffer) and (isinstance(op, (Load, Parallel)) or (isinstance(op, Cell) and not op.writes))
+    is_shared = bool(op.buffer) and op.buffer.space is not Space.SCALAR
+    return is_shared and (isinstance(op, (Load, Parallel)) or (isinstance(op, Cell) and not op.writes))
 
 
 def _is_needed(op: Op, activity: Activity, needed: set[Value]) -> bool:

@@ -1,0 +1,43 @@
+"""The memory in which one launch finds its float arguments, and exchanges their gradients and those of its results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ti_adstack.compile.model import Model
+from ti_adstack.compile.scalars import Scalars, argument_buffer
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.memory.spans import Layout, zeros_on_host
+
+
+class ScalarMemory:
+    """Call `seed`, run the launch's adjoint, and call `take`. It is on the host, whatever the device."""
+
+    def __init__(self, model: Model, scalars: Scalars, numbers: Mapping[Any, Any]) -> None:
+        self.scalars = scalars
+        arguments = [argument_buffer(k, param.type) for k, param in enumerate(scalars.arguments)]
+        buffers = [*arguments, *(buffer.grad for buffer in (*arguments, *model.lowered.returned) if buffer.grad)]
+        self.bindings = Layout(dict.fromkeys(buffers, 1), model.program.where).allocate(zeros_on_host)
+        self._gradients = [self._cell(buffer.grad) for buffer in arguments]
+        self._seeds = [self._cell(buffer.grad) for buffer in model.lowered.returned if buffer.grad]
+        with np.errstate(over="ignore"):
+            for buffer, param in zip(arguments, scalars.arguments, strict=True):
+                self._cell(buffer)[0] = numbers[param]
+
+    def seed(self, gradients: Sequence[float]) -> None:
+        """One for each float that the kernel returns, in order, with vectors, matrices and structs flattened."""
+        for cell, gradient in zip(self._seeds, gradients, strict=True):
+            cell[0] = gradient
+
+    def take(self) -> list[float]:
+        """The gradient of each of `scalars.arguments`. They are zero again afterwards."""
+        gradients = [float(cell[0]) for cell in self._gradients]
+        for cell in self._gradients:
+            cell[0] = 0
+        return gradients
+
+    def _cell(self, buffer: Buffer | None) -> np.ndarray:
+        assert buffer
+        owner, _, offset = self.bindings[buffer]
+        return owner[offset : offset + 1]
