@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.errors import OverwriteError
+from ti_adstack.errors import AdstackWarning, OverwriteError
 
 
 def test_a_race_names_the_element_and_both_lines(start, backend):
-    start(backend=backend, check_races=True)
+    start(backend=backend, check_races=True, forward="taichi")
     to, x = ti.ndarray(ti.i32, 70), ti.Vector.field(2, ti.f32, (3, 70), offset=(0, -5), needs_grad=True)
 
     @ti.kernel
@@ -28,3 +28,17 @@ def test_a_race_names_the_element_and_both_lines(start, backend):
         OverwriteError, match=rf"line {line + 1}: .* updates `x\[2, -2\]\[1\]` .* reads it on line {line}\."
     ):
         step(2, to)
+
+
+def test_deterministic_says_what_it_cannot_promise(start):
+    start(deterministic=True)
+    to, x, y = ti.field(ti.i32, 4), *(ti.field(ti.f32, 4, needs_grad=True) for _ in range(2))
+
+    @ti.kernel
+    def scatter():
+        for i in x:
+            y[to[i]] = x[i]
+
+    scatter()
+    with pytest.warns(AdstackWarning, match=r"(?s)cannot promise the same bits .* race on `y`.*check_races=True"):
+        scatter.grad()

@@ -104,7 +104,7 @@ class Buffer:
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
     container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
-    is_hidden: bool = False  # a field of our own, of which users must never hear
+    is_hidden: bool = False  # a field of our own, which is no input or result of the user's
 
     @property
     def structure(self) -> "Buffer | None":

@@ -34,6 +34,13 @@ def check_launch(launch: Launch) -> None:
         if is_sure:
             raise OverwriteError(reason, write.where, fix)
         launch.instance.warn(reason, write.where, fix)
+    options = launch.instance.options
+    if options.deterministic and not options.check_races and (op := model.races.through_data()):
+        reason = (
+            f"deterministic=True cannot promise the same bits if parallel iterations race on `{_name(op.buffer)}`, "
+            "and here only the data can tell whether they do."
+        )
+        launch.instance.warn(reason, op.where, "Add check_races=True, which finds out at each launch.")
     case.is_checked = True
 
 

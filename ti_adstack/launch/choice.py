@@ -8,7 +8,7 @@ from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import runs_on_llvm
 from ti_adstack.host import kernels
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Atomic, Scalar
+from ti_adstack.ir.ops import Atomic, Check, Scalar
 
 # Operators that give the same float whichever compiler emits them.
 _EXACT = frozenset({Operator.SELECT, Operator.CAST, Operator.DETACH, Operator.NEG, Operator.ABS})
@@ -68,6 +68,8 @@ def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, i
         return "a replay must see its arguments as they were"
     if instance.options.deterministic and model.sums_floats:
         return "deterministic=True was asked for, and it sums floats"
+    if any(isinstance(op, Check) and op.fault.kind == "race" for op in model.activity.around):
+        return "check_races=True was asked for, and its iterations may race"
     if any(isinstance(op, Atomic) and op.operation is Operator.MUL for op in model.lowered.program.body.walk()):
         return "Taichi aborts on some atomic products"
     if _is_miscompiled(instance):

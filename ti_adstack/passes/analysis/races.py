@@ -87,13 +87,13 @@ def copied_load(store: Op) -> Load | None:
 class Races:
     def __init__(self, activity: Activity, needed: set[Value], intervals: Intervals) -> None:
         self.activity, self.affine = activity, intervals.affine
-        self.suspects = list(suspects(activity, needed, intervals))
+        self._suspects = list(suspects(activity, needed, intervals))
         self._pairs = list(self._single_pairs(intervals))
         self._searches: Counter[Suspect] = Counter()
 
     def _single_pairs(self, intervals: Intervals) -> Iterator[Suspect]:
         single = functools.cache(lambda op: accesses.access_of(op, self.affine))
-        for task, write, other in self.suspects:
+        for task, write, other in self._suspects:
             if task not in self.activity.ops or write.kind not in (Store, Accumulate):
                 continue
             for op in write.ops[:_FIRST_FEW]:
@@ -124,6 +124,17 @@ class Races:
             if is_sure or is_plain:
                 found.append(Race(write.ops[0], other.ops[0], is_sure))
         return sorted(found, key=lambda race: not race.is_sure)
+
+    def through_data(self) -> Op | None:
+        """A write whose races, if it has any, only the data can show."""
+
+        def follows_data(access: Access) -> bool:
+            atoms = (atom for index in access.ops[0].indices for atom in self.affine[index].terms)
+            return any(self.affine.changes_with(atom) and not is_computable(atom) for atom in atoms)
+
+        return next(
+            (write.ops[0] for _, write, other in self._suspects if follows_data(write) or follows_data(other)), None
+        )
 
     def _is_plain(self, pair: Suspect) -> bool:
         """Each index is at most one loop counter, plus what is fixed, and the two differ only by constants."""

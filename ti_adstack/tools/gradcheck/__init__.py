@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +55,8 @@ def gradcheck(
     state.config()
     if observation.is_taping():
         raise OptionError("gradcheck opens a Tape of its own.", where, "Call it outside the `with` block.")
-    with dispatcher.on_trial():
+    with dispatcher.on_trial(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deterministic=True cannot promise")  # it is we who ask for that
         memory = Memory()
         try:
             target = None if loss is None else _loss_store(memory, loss, where)
