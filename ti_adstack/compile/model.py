@@ -14,10 +14,11 @@ from ti_adstack.ir.ops import Accumulate, Atomic, Foreign, Loop, Parallel, Print
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
-from ti_adstack.passes.analysis.footprint import Footprint, Footprints
-from ti_adstack.passes.analysis.hazards import Hazards
+from ti_adstack.passes.analysis.footprint import Footprint, Footprints, Part
+from ti_adstack.passes.analysis.hazards import Hazards, Resolution
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.analysis.races import Races
+from ti_adstack.passes.analysis.shifts import Offsets, Origin, Shifts, shifted
 from ti_adstack.passes.pipeline import prepare
 from ti_adstack.passes.transforms.randomness import SEEDS
 
@@ -41,6 +42,7 @@ class Model:
         self._params = list(self.intervals.params)
         self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}
+        self._origins: dict[tuple, tuple[Case, Origin | None]] = {}  # by family
         self._remembered: dict[Hashable, Any] = {}
 
     def remember(self, key: Hashable, work_out: Callable[..., T], *args: Any) -> T:
@@ -53,8 +55,24 @@ class Model:
         if key not in self._cases:
             if len(self._cases) >= _MOST_CASES:
                 self._cases.popitem()
-            self._cases[key] = Case(self, {param: numbers[param] for param in self._params})
+            self._cases[key] = self._new_case({param: numbers[param] for param in self._params})
         return self._cases[key]
+
+    def _new_case(self, numbers: dict[Param, int]) -> "Case":
+        family = self._shifts.family(numbers) if self._cases else None
+        if family is None:
+            return Case(self, numbers)
+        first, origin = self._origins.get(family, (None, None))
+        if first and origin and (offsets := origin.offsets(numbers)):
+            return Case(self, numbers, (first, offsets))
+        case = Case(self, numbers)
+        if not origin and len(self._origins) < _MOST_CASES:
+            self._origins[family] = case, self._shifts.origin(numbers)
+        return case
+
+    @functools.cached_property
+    def _shifts(self) -> Shifts:
+        return Shifts(self.intervals)
 
     def derivative(self, recorded: frozenset[Op]) -> Derivative:
         """With the results of these operations recorded by the forward pass."""
@@ -138,12 +156,20 @@ class Model:
 class Case:
     """The launches of a model that agree in every number that decides an index or a trip count."""
 
-    def __init__(self, model: Model, numbers: dict[Param, int]) -> None:
-        self.model, self.numbers = model, numbers
-        self.intervals = model.intervals.at(numbers)
-        self.resolution = model.hazards.resolve(self.intervals)
+    def __init__(self, model: Model, numbers: dict[Param, int], shift: "tuple[Case, Offsets] | None" = None) -> None:
+        """`shift` gives another case, and how far this one is moved from it."""
+        self.model, self.numbers, self._shift = model, numbers, shift
+        self.resolution: Resolution = shift[0].resolution if shift else model.hazards.resolve(self.intervals)
         self.is_checked = False
         self._remembered: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def intervals(self) -> Intervals:
+        return self.model.intervals.at(self.numbers)
+
+    @property
+    def unshifted(self) -> "Case":
+        return self._shift[0] if self._shift else self
 
     def remember(self, key: Hashable, work_out: Callable[..., T], *args: Any) -> T:
         if key not in self._remembered:
@@ -162,10 +188,14 @@ class Case:
 
     @functools.cached_property
     def total_trips(self) -> int:
-        return sum(self.intervals.most_trips(counter) for counter in self.model.counters)
+        return self.unshifted.total_trips if self._shift else sum(map(self.intervals.most_trips, self.model.counters))
 
     @functools.cached_property
     def footprint(self) -> Footprint:
+        if self._shift:
+            first, offsets = self._shift
+            moved = ([Part(b, shifted(box, offsets.get(b)), op) for b, box, op in parts] for parts in first.footprint)
+            return Footprint(*moved)
         resolution = self.resolution
         if self.model.is_native:
             resolution = resolution._replace(recorded=frozenset(), on_entry=frozenset())

@@ -20,10 +20,12 @@ from ti_adstack.memory import spans
 from ti_adstack.memory.scratch import Scratch
 from ti_adstack.memory.spans import Layout, Span
 from ti_adstack.options import Options
+from ti_adstack.passes.analysis.shifts import Origin, Shifts
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
 from ti_adstack.passes.transforms.faults import DETAILS, STATUS, lower_checks, worded
 from ti_adstack.passes.transforms.schedule import Machine, Scheduler
 
+_MOST_FAMILIES = 1024
 _ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError, "race": OverwriteError}
 _FIXES = {
     "race": "Give each iteration elements of its own, or put ti.loop_config(serialize=True) before the loop.",
@@ -54,15 +56,42 @@ class Runnable:
         )
         self.scheduler = Scheduler(sums_to_memory(program, device.has_f64), machine)
         self._variants: dict[tuple, Variant] = {}
+        self._origins: dict[tuple, tuple[Origin | None, Variant, dict[Param, int]]] = {}  # by family
 
     def at(self, numbers: Mapping[Param, int]) -> "Run":
         """`numbers` holds whatever decides indices, trip counts and the shapes of our own buffers."""
+        family = self._shifts.family(numbers) if self._variants else None
+        if family is None:
+            return Run(*self._scheduled(numbers), numbers)
+        if (known := self._origins.get(family)) and known[0] and (offsets := known[0].offsets(numbers)):
+            _, variant, scheduled = known
+            moved = {
+                start: scheduled[start] + offset
+                for buffer, starts in self._copy_starts
+                for start, offset in zip(starts, offsets.get(buffer, ()), strict=False)
+                if start in scheduled
+            }
+            return Run(variant, scheduled | moved, numbers)
+        variant, scheduled = self._scheduled(numbers)
+        if not (known and known[0]) and len(self._origins) < _MOST_FAMILIES:
+            self._origins[family] = self._shifts.origin(numbers), variant, scheduled
+        return Run(variant, scheduled, numbers)
+
+    @functools.cached_property
+    def _shifts(self) -> Shifts:
+        return Shifts(self.scheduler.intervals)
+
+    @functools.cached_property
+    def _copy_starts(self) -> list[tuple[Buffer, list[Param]]]:
+        return [(one.buffer, one.copies.starts) for many in self.scheduler.recipients.values() for one in many]
+
+    def _scheduled(self, numbers: Mapping[Param, int]) -> tuple["Variant", dict[Param, int]]:
         scheduler = self.scheduler
         choices, scheduled = scheduler.schedule(scheduler.intervals.at(numbers))
         alone = frozenset(task for task in scheduler.tasks if task.buffer and scheduled[scheduler.workers[task]] == 1)
         if (choices, alone) not in self._variants:
             self._variants[choices, alone] = Variant(verify(apply_schedule(scheduler, choices, alone)), self)
-        return Run(self._variants[choices, alone], {**numbers, **scheduled})
+        return self._variants[choices, alone], scheduled
 
 
 class Variant:
@@ -101,8 +130,8 @@ class Run:
 
     __slots__ = ("_layout", "numbers", "variant")
 
-    def __init__(self, variant: Variant, numbers: dict[Param, int]) -> None:
-        self.variant, self.numbers = variant, numbers
+    def __init__(self, variant: Variant, scheduled: dict[Param, int], numbers: Mapping[Param, int]) -> None:
+        self.variant, self.numbers = variant, {**numbers, **scheduled}
         self._layout: Layout | None = None
 
     def threads_of(self, buffer: Buffer) -> int:

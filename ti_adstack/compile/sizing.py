@@ -30,7 +30,7 @@ class Sizing(NamedTuple):
 
 def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: int) -> tuple[Sizing, bool]:
     """Stacks for the most trips that the launch allows, and whether counting the real trips is better."""
-    intervals = derivative.intervals.at(numbers)
+    intervals = derivative.intervals.at(numbers) if derivative.capacities else derivative.intervals
     trips = {loop: intervals.most_trips(loop.body.params[0]) for loop in derivative.capacities}
     plain = _sized(derivative, numbers, trips, _first_levels(derivative))
     if derivative.tally.positions and plain.total > min(budget, _NOT_WORTH_COUNTING):

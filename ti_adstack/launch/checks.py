@@ -18,7 +18,7 @@ _USE_A_TAPE = (
 def check_launch(launch: Launch) -> None:
     if len(launch.arrays) > 1:
         _check_overlaps(launch)
-    case, model = launch.case, launch.case.model
+    case, model = launch.case.unshifted, launch.case.model
     if case.is_checked:
         return
     if op := model.remember(_loses_gradients, _loses_gradients, model):

@@ -1,16 +1,20 @@
 """The way down: turns a history into the commands that run it backwards, within the budget."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ti_adstack.executor.commands import Command
 from ti_adstack.memory.parts import BoxSet, Covers, Part
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Store, restoring
+from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.tape import checkpoints
 from ti_adstack.tape.checkpoints import Stretch
 from ti_adstack.tape.entries import Entry
 from ti_adstack.tape.history import Forecast, History, Segment
+
+_FEW_BOXES = 32
 
 
 class Descent:
@@ -25,8 +29,8 @@ class Descent:
         self._stretches: list[tuple[Segment, Stretch | None]] = []  # None for one that is logged already
         self._at_risk: list[Part] = []
         self._gradients: Snapshot | None = None
-        for entry in history.entries if history.log_bytes else ():
-            self._will_change((copy.store, copy.box, None) for copy in entry.log)
+        if history.log_bytes:
+            self._will_change((copy.store, copy.box, None) for entry in history.entries for copy in entry.log)
         self.nbytes = history.nbytes + self._final_bytes  # the most that is held at once, stacks apart
         if history.segments and history.segments[0].entries:
             if history.is_logging and not history.forecast and self.nbytes > self._free:
@@ -66,8 +70,10 @@ class Descent:
     # Planning
 
     def _will_change(self, parts: Iterable[Part]) -> None:
-        for store, part, _ in parts:
-            box = store.whole if store.is_sparse else part  # whose cost ignores the box
+        distinct: dict[Store, dict[Box, None]] = defaultdict(dict)
+        for store, box, _ in parts:
+            distinct[store][store.whole if store.is_sparse else box] = None  # whose cost ignores the box
+        for store, box in ((store, box) for store, known in distinct.items() for box in _merged(list(known))):
             if pieces := self._changed.missing(store, box):
                 self._final_bytes += sum(map(store.cost, pieces))
                 self._changed.add([(store, box, None)])
@@ -80,8 +86,7 @@ class Descent:
         for entry in history.entries:
             entry.set_aside_lasting(self._changed)
         replayed = history.entries[history.pinned :]
-        for touches in {id(entry.touches): entry.touches for entry in replayed}.values():
-            self._will_change(part for part in touches.writes if not part[0].is_gradient)
+        self._will_change(part for entry in replayed for part in entry.touches.writes if not part[0].is_gradient)
         sizes = (sum(store.cost(box) for store, box, _ in entry.lasting) for entry in replayed if entry.needs_replay)
         self._lasting_bytes = max(sizes, default=0)
         held = sum(entry.nbytes for entry in history.entries[: history.pinned])
@@ -165,6 +170,12 @@ class Descent:
         if self._gradients:
             yield from self._gradients.restoring()
             self._gradients = None
+
+
+def _merged(known: list[Box]) -> list[Box]:
+    """Many boxes that would fill the one around them, as a wavefront's do, are taken as that."""
+    hull = boxes.hull(known)
+    return [hull] if len(known) > _FEW_BOXES and sum(map(boxes.volume, known)) >= boxes.volume(hull) else known
 
 
 def _gradients_at_risk(segment: Segment) -> list[Part]:

@@ -1,6 +1,5 @@
 """Bounds on indices and trip counts: for every launch, or with one launch's arguments filled in."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from ti_adstack.ir.nodes import Const, Param, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import If, Loop, Scalar
 from ti_adstack.passes.analysis import flow
-from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.affine import Affine, Form
 from ti_adstack.passes.transforms.randomness import SEEDS
 
 Interval = tuple[int, int]  # both ends included
@@ -38,30 +37,38 @@ class Intervals:
         accesses = [op for op in affine.around if op.buffer]
         asked = [value for op in accesses for value in (*op.indices, *op.buffer.shape)]
         asked += [flow.extent_of(index) for op in affine.around for index in flow.indices_of(op)]
-        relevant = flow.closure(asked, self._operands)
+        relevant = flow.closure(asked, self.operands)
         # The seeds of ti.random are new at every launch, so what follows from them counts as data.
         self.params = {value for value in relevant if isinstance(value, Param)}.difference(SEEDS)
-        self._launch_dependent: dict[Value, None] = {}
+        self._launch_dependent: dict[Value, Sequence[Value]] = {}  # with their operands
         self._unpredictable: set[Value] = set(SEEDS)
         for value in filter(relevant.__contains__, _in_order_of_evaluation(affine)):
-            self._known[value] = self._evaluate(value)
-            operands = self._operands(value)
+            operands = self.operands(value)
+            self._known[value] = self._evaluate(value, operands)
             if any(operand in self.params or operand in self._launch_dependent for operand in operands):
-                self._launch_dependent[value] = None
+                self._launch_dependent[value] = operands
             if not operands or not self._unpredictable.isdisjoint(operands) or self._is_loosely_bounded(value):
                 self._unpredictable.add(value)
 
     def at(self, numbers: Mapping[Any, Any]) -> "Intervals":
-        narrowed = copy.copy(self)
+        narrowed = object.__new__(Intervals)
+        vars(narrowed).update(vars(self))
         known = narrowed._for_launch = {param: (numbers[param],) * 2 for param in self.params if param in numbers}
-        for value in self._launch_dependent:
-            known[value] = narrowed._evaluate(value)
+        for value, operands in self._launch_dependent.items():
+            known[value] = narrowed._evaluate(value, operands)
         return narrowed
 
     def __getitem__(self, value: Value) -> Interval:
         if isinstance(value, Const):
             return value.value, value.value
         return self._for_launch.get(value) or self._known.get(value) or value.type.range
+
+    def bounds(self, form: Form) -> Interval:
+        low = high = form.constant
+        for atom, coefficient in form.terms.items():
+            least, most = self[atom] if coefficient > 0 else self[atom][::-1]
+            low, high = low + coefficient * least, high + coefficient * most
+        return low, high
 
     def follows_launch(self, value: Value) -> bool:
         return value in self._launch_dependent or value in self.params
@@ -86,7 +93,7 @@ class Intervals:
             return bool(self.affine.changes_with(op.args[1]))
         return op.operator not in _TIGHT and value.type.bits > 1 and bool(self.affine.changes_with(value))
 
-    def _operands(self, value: Value) -> Sequence[Value]:
+    def operands(self, value: Value) -> Sequence[Value]:
         """Empty for a value of which only the type is known."""
         op = value.op
         if op is None or value.type.is_float:
@@ -98,17 +105,17 @@ class Intervals:
         is_understood = isinstance(op, Scalar) and not op.args[0].type.is_float
         return op.args if is_understood else ()
 
-    def _evaluate(self, value: Value) -> Interval:
-        op, operands, limits = value.op, self._operands(value), value.type.range
+    def _evaluate(self, value: Value, operands: Sequence[Value]) -> Interval:
+        op, limits = value.op, value.type.range
         if op is None or not operands:
             return limits
-        form, bounds = self.affine[value], [self[operand] for operand in operands]
+        form = self.affine[value]
+        bounds = [self[operand] for operand in operands] if value in form.terms else []
         result: Interval | None = None
         if value.is_param:
             result = 0, max(bounds[0][1] - 1, 0)
-        elif value not in form.terms:
-            ends = [sorted(coefficient * end for end in self[atom]) for atom, coefficient in form.terms.items()]
-            result = form.constant + sum(low for low, _ in ends), form.constant + sum(high for _, high in ends)
+        elif not bounds:
+            result = self.bounds(form)
         elif isinstance(op, Scalar) and all(low == high for low, high in bounds):
             number = int(semantics.evaluate(op.operator, operands[-1].type, value.type, [low for low, _ in bounds]))
             result = number, number
