@@ -155,6 +155,7 @@ class Custom(Op):
     name = "custom"
     rule: KnownRule | None = None
     is_followed: bool = True  # of a decomposition: false if its factors go where `passes/spectral` cannot follow them
+    is_smooth: bool = False  # of a decomposition: its splits serve second derivatives too
 
     def __post_init__(self) -> None:
         self.has_effect = self.rule is KnownRule.READ_BACK

@@ -165,3 +165,18 @@ def loop_nest(
         return body(index, carried)
 
     return level([], inits)
+
+
+def each_below(
+    b: Builder, cell: Cell, index: Sequence[Value], field: Buffer, visit: Callable[[Sequence[Value]], object]
+) -> None:
+    """Visits the index of each element of `field` that lies below one cell."""
+    coarse = cell.container.shape[: len(index)]
+    spans = [b.floordiv(fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(field.shape)]
+    corner = [b.mul(index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
+
+    def body(offsets: Sequence[Value], _: object) -> list[Value]:
+        visit([b.add(start, offset) for start, offset in zip(corner, offsets, strict=True)])
+        return []
+
+    loop_nest(b, spans, [], body)

@@ -27,12 +27,16 @@ class LoopPlan:
     history: tuple[Value, ...] = ()
 
 
-def plan_loops(activity: Activity, intervals: Intervals, strategy: str) -> dict[Op, LoopPlan]:
+def plan_loops(activity: Activity, intervals: Intervals, strategy: str, again: bool = False) -> dict[Op, LoopPlan]:
+    """`again` is for an adjoint that will be differentiated. A product with a zero factor then needs its stack."""
     plans: dict[Op, LoopPlan] = {}
     probes: dict[Op, int] = defaultdict(int)  # the deepest nest of probing loops inside each loop
     for op in reversed(activity.around):
         if isinstance(op, Loop) and op in activity.ops:
-            plan = plans[op] = _plan(op, activity, intervals, strategy, probes[op] < _MOST_NESTED_PROBES)
+            plan = _plan(op, activity, intervals, strategy, probes[op] < _MOST_NESTED_PROBES)
+            if again and Slope.PRODUCT in (plan.reductions or {}).values():
+                plan = _plan(op, activity, intervals, "stack", may_probe=False)
+            plans[op] = plan
             depth = probes[op] + any(slope > Slope.SUM for slope in (plan.reductions or {}).values())
             probes.update({outer: max(probes[outer], depth) for outer in activity.around[op]})
     return plans

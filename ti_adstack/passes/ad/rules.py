@@ -82,11 +82,15 @@ def differentiable_operands(op: Op) -> list[tuple[int, Value]]:
 def apply(op: Op, position: int, g: Formula, values: Sequence[Value]) -> Value:
     """The rule for one operand. `values` stand for the operands of `op` and then its result."""
     if op.operator not in RULES:
-        reason = f"a gradient passes through `{op.operator or op.name}`, which has no derivative rule."
-        raise UnsupportedError(reason, op.where, "Give the function around it a ti_adstack.custom_derivative.")
+        raise missing(op)
     rule = RULES[op.operator][position]
     assert rule
     return rule(g, *(Formula(g.b, value) for value in values)).value
+
+
+def missing(op: Op) -> UnsupportedError:
+    reason = f"a gradient passes through `{op.operator or op.name}`, which has no derivative rule."
+    return UnsupportedError(reason, op.where, "Give the function around it a ti_adstack.custom_derivative.")
 
 
 def values_read(op: Op, position: int) -> list[Value]:

@@ -19,13 +19,14 @@ from ti_adstack.passes.transforms.cleanup import simplify
 Shears = dict[Op, Pair]  # each an identity on (y, its tangent as a pair turns, y), which stands for y until the split
 
 
-def split_repeated_values(program: Program, stored: StoredFactors | None = None) -> Program:
+def split_repeated_values(program: Program, stored: StoredFactors | None = None, again: bool = False) -> Program:
+    """`again` is for a program whose tangent will be differentiated."""
     known = stored.entries.keys() | stored.values.keys() if stored else set()
     if not any(is_decomposition(op) or op.buffer in known for op in program.body.walk()):
         return program
     turn = _Turn(Factors(program, stored))
     turned = turn.run(program)
-    return simplify(_Split(Factors(turned, stored), turn.shears).run(turned))
+    return simplify(_Split(Factors(turned, stored), turn.shears, again and turn.is_whole).run(turned))
 
 
 def _with_gradient_of(b: Builder, source: Value, value: Value) -> Value:
@@ -38,6 +39,7 @@ class _Turn(Tangents):
         super().__init__({pair: turning.moving for pair, turning in self.turnings.items()}, Formula)
         self.factors = factors
         self.shears: Shears = {}
+        self.is_whole = True  # every use of the vectors is seen to put them together again
 
     def visit(self, op: Op) -> Sequence[Value]:
         # Tangents end at these. The same values may still go on to other uses.
@@ -74,6 +76,7 @@ class _Turn(Tangents):
 
     def _ended(self, value: Value) -> Value:
         copy = self[value]
+        self.is_whole &= not any((value, pair) in self.tangents for pair in self.turnings)
         for pair in self.turnings:
             if (value, pair) in self.tangents and value not in self.factors.entries:
                 copy = self._marked(copy, self.tangents[value, pair], pair)
@@ -87,8 +90,10 @@ class _Turn(Tangents):
 
 
 class _Split(Tangents):
-    def __init__(self, factors: Factors, shears: Shears) -> None:
-        self.factors, self.shears = factors, shears
+    def __init__(self, factors: Factors, shears: Shears, is_smooth: bool) -> None:
+        self.factors, self.shears, self.is_smooth = factors, shears, is_smooth
+        # A custom rule gives the slope at the values as they are, and not how that slope changes.
+        self.is_smooth &= not any(isinstance(op, Custom) and op.rule is None for op in factors.ops)
         self.splits = factors.stored.splits if factors.stored else {}
         super().__init__({pair: self._moving(pair) for pair in pairs(3)}, Differential)
 
@@ -115,8 +120,9 @@ class _Split(Tangents):
         return flow.closure(seeds, users.__getitem__)
 
     def operand(self, value: Value) -> Value:
-        """The splits are zero, so a gradient through their slopes would only be work."""
-        return self.b.detach(value) if value.type.is_float and not isinstance(value, Const) else value
+        """The splits are zero, so a gradient through their slopes would only be work. Their tangents are not zero."""
+        is_plain = self.is_smooth or not value.type.is_float or isinstance(value, Const)
+        return value if is_plain else self.b.detach(value)
 
     def visit_custom(self, op: Custom) -> Sequence[Value]:
         b, args = self.b, self.map(op.args)
@@ -133,7 +139,7 @@ class _Split(Tangents):
     def _decomposition(self, op: Custom) -> Sequence[Value]:
         values = [result for result in op.results if result in self.factors.values]
         zeros = [const(values[0].type, 0)] * len(pairs(len(values)))
-        like = dataclasses.replace(op, is_followed=not self.factors.are_lost)
+        like = dataclasses.replace(op, is_followed=not self.factors.are_lost, is_smooth=self.is_smooth)
         results = self.b.op(like, self.map(op.args) + zeros, [value.type for value in (*op.results, *zeros)])
         for pair, split in zip(pairs(len(values)), results[len(op.results) :], strict=True):
             self.tangents[values[pair[0]], pair], self.tangents[values[pair[1]], pair] = split, self.b.neg(split)

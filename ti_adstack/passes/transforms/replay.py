@@ -1,9 +1,10 @@
 """Copies the computation of a program without its effects, which is how the adjoint gets the forward values back."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
-from ti_adstack.ir.nodes import Op, Value, const, i32
-from ti_adstack.ir.ops import Custom, KnownRule, Loop
+from ti_adstack.ir.nodes import Op, Space, Value, const, i32
+from ti_adstack.ir.ops import Custom, KnownRule, Load, Loop, result_of
 from ti_adstack.ir.rewriter import Rewriter
 
 
@@ -19,6 +20,27 @@ class Replay(Rewriter):
 
     def written_in(self, op: Op) -> frozenset:
         return frozenset()
+
+
+class DifferentiableReplay(Replay):
+    """Its values have the derivatives of the originals, as well as their bits."""
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, Custom) and op.rule is KnownRule.READ_BACK:
+            load = result_of(self[op.args[-1]], Load)
+            assert load
+            self.values[op.args[-1]] = self.b.load(load.buffer, load.args)  # no longer detached
+        return super().visit(op)
+
+    def visit_custom(self, op: Custom) -> Sequence[Value]:
+        load = result_of(op.args[-1], Load)
+        if op.rule is KnownRule.IDENTITY and load and load.buffer.space is Space.RECORD:
+            return super().visit_custom(op)  # the element that it was recorded from has changed since
+        # The splits of a decomposition reach the values of the forward pass, but not those of the adjoint.
+        like, types = dataclasses.replace(op, is_followed=False), [result.type for result in op.results]
+        plain = Rewriter(self.b)
+        plain.values = self.values
+        return self.b.op(like, self.map(op.args), types, plain.copy_regions(op))
 
 
 def copy_counting(

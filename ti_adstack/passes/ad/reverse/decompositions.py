@@ -44,7 +44,7 @@ def backward(b: Builder, op: Custom, args: Sequence[Value], seeds: Sequence[Valu
     return values_of((pullback.svd if op.rule is KnownRule.SVD else pullback.sym_eig)(factors[:own], adjoints[:own]))
 
 
-def _is_noise(value: Formula, magnitude: Formula, units: int = _NOISE) -> Formula:
+def is_noise(value: Formula, magnitude: Formula, units: int = _NOISE) -> Formula:
     return abs(value) <= magnitude * (units * float(value.limits.eps))
 
 
@@ -60,7 +60,7 @@ class _Pullback:
         for i, j in self.limits:
             p, q = left[i, j] - left[j, i], right[i, j] - right[j, i]
             stretch, total = self.stretch(p + q, values, i, j, turn), values[i] + values[j]
-            are_opposite = _is_noise(total, largest(values))
+            are_opposite = is_noise(total, largest(values))
             self.require(~are_opposite | (turn == 0), _OPPOSITE)
             rotation = where(are_opposite, 0, (p - q) / total)
             middle[i, j], middle[j, i] = (stretch + rotation) * 0.5, (stretch - rotation) * 0.5
@@ -81,11 +81,11 @@ class _Pullback:
             return shear
         magnitude = largest(values)  # even a small value is only as accurate as the largest
         excess, uncertainty = shear - limit * gap, turn + abs(limit) * magnitude
-        are_equal = _is_noise(gap, magnitude)
-        self.require(~are_equal | _is_noise(excess, uncertainty, _SURELY_NOT_NOISE), _NO_DERIVATIVE)
+        are_equal = is_noise(gap, magnitude)
+        self.require(~are_equal | is_noise(excess, uncertainty, _SURELY_NOT_NOISE), _NO_DERIVATIVE)
         if not self.is_followed:
             self.require(~are_equal | (turn == 0), _NOT_FOLLOWED)
-        return where(are_equal | (_is_noise(excess, uncertainty) & formulas.is_finite(limit)), limit, shear / gap)
+        return where(are_equal | (is_noise(excess, uncertainty) & formulas.is_finite(limit)), limit, shear / gap)
 
     def require(self, condition: Formula, fault: Fault) -> None:
         if self.checked:
@@ -94,10 +94,15 @@ class _Pullback:
 
 def _polar(a: Matrix, r: Matrix, s: Matrix, dr: Matrix, ds: Matrix) -> Matrix:
     """With S = R^T A, and dR = R [w]x where (tr(S) I - S) w = axial(R^T dA - dA^T R)."""
-    spin, trace = r.T @ (dr + a @ ds.T), s.trace()
+    return r @ (ds + polar_spin(r.T @ (dr + a @ ds.T), s))
+
+
+def polar_spin(spin: Matrix, s: Matrix) -> Matrix:
+    """[w]x, where (tr(S) I - S) w = axial(spin - spin^T)."""
+    trace = s.trace()
     axial = np.array([spin[k - 1, k - 2] - spin[k - 2, k - 1] for k in range(3)], object)
     g = np.eye(3, dtype=object) * trace - s
     cofactors = formulas.matrix(3, lambda i, j: g[i - 2, j - 2] * g[i - 1, j - 1] - g[i - 2, j - 1] * g[i - 1, j - 2])
     determinant = g[0] @ cofactors[0]
-    x, y, z = cofactors @ axial * where(_is_noise(determinant, abs(trace * trace * trace)), 0, 1 / determinant)
-    return r @ (ds + np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], object))
+    x, y, z = cofactors @ axial * where(is_noise(determinant, abs(trace * trace * trace)), 0, 1 / determinant)
+    return np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], object)

@@ -5,11 +5,12 @@ x[i] += v      ->   dv += x.grad[i]
 x[i] = v       ->   dv += x.grad[i]; x.grad[i] = 0
 """
 
+import functools
 from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Param, Value, const, i32
+from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Param, Value, const
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Cell, Load, Store
 from ti_adstack.ir.types import I32
@@ -19,9 +20,11 @@ from ti_adstack.ir.types import I32
 FOLLOWS_STALE_READS = Param(I32, "follows_stale_reads")
 
 
-def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | None]) -> list[tuple[Value, Value]]:
+def backward(
+    b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | None], again: bool
+) -> list[tuple[Value, Value]]:
     if isinstance(op, Cell):
-        _clear_cell(b, op, args)
+        _clear_cell(b, op, args, again)
         return []
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
     # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
@@ -34,7 +37,7 @@ def backward(b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | 
         assert seed
         b.when(_has_cell(b, shared, index) if shared else TRUE, lambda: b.accumulate(grad, index, seed))
         return []
-    return [(op.args[-1], _consume(b, grad, index) if isinstance(op, Store) else b.load(grad, index))]
+    return [(op.args[-1], _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index))]
 
 
 def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value:
@@ -46,24 +49,16 @@ def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value
     return b.or_(is_active, b.and_(has_memory, b.ne(FOLLOWS_STALE_READS, 0)))
 
 
-def _consume(b: Builder, grad: Buffer, index: Sequence[Value]) -> Value:
+def _consume(b: Builder, grad: Buffer, index: Sequence[Value], again: bool) -> Value:
     """If several threads stored to one element, only one of them gets its gradient."""
     zero = const(grad.type, 0)
-    is_set = b.ne(b.load(grad, index), zero) if grad.container else TRUE
+    is_set: Value = TRUE
+    if grad.container:  # a gradient that is zero may yet have a tangent
+        is_set = _has_cell(b, grad.container, index) if again else b.ne(b.load(grad, index), zero)
     return b.branch(is_set, lambda: [b.atomic(Operator.EXCHANGE, grad, index, zero)], lambda: [zero])[0]
 
 
-def _clear_cell(b: Builder, op: Cell, index: Sequence[Value]) -> None:
+def _clear_cell(b: Builder, op: Cell, index: Sequence[Value], again: bool) -> None:
     """Deactivating a cell stores zero in every element below it."""
-    coarse = op.container.shape[: len(index)]
     for grad in (field.grad for field in op.cleared if field.grad):
-        spans = [b.floordiv(fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(grad.shape)]
-        corner = [b.mul(index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
-
-        def clear(
-            offsets: Sequence[Value], _: object, grad: Buffer = grad, corner: list[Value] = corner
-        ) -> list[Value]:
-            _consume(b, grad, [b.add(start, offset) for start, offset in zip(corner, offsets, strict=True)])
-            return []
-
-        recipes.loop_nest(b, spans, [], clear)
+        recipes.each_below(b, op, index, grad, functools.partial(_consume, b, grad, again=again))

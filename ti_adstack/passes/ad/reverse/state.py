@@ -7,15 +7,15 @@ from ti_adstack.ir.nodes import Op, Region, Value, free_values
 from ti_adstack.ir.types import F64, Type
 from ti_adstack.passes.ad.plan import LoopPlan
 from ti_adstack.passes.analysis.activity import Activity
-from ti_adstack.passes.transforms.replay import Replay
+from ti_adstack.passes.transforms.replay import DifferentiableReplay, Replay
 
 Adjoints = dict[Value, Value]  # a value that is missing has a zero adjoint
 
 
 class Sweep(abc.ABC):
-    def __init__(self, activity: Activity, plans: Mapping[Op, LoopPlan], has_f64: bool) -> None:
+    def __init__(self, activity: Activity, plans: Mapping[Op, LoopPlan], has_f64: bool, again: bool) -> None:
         self.activity, self.plans, self.has_f64 = activity, plans, has_f64
-        self.primal = Replay()
+        self.again, self.primal = again, DifferentiableReplay() if again else Replay()
         self.b = self.primal.b
         self.probing = False  # only a slope is wanted, so memory is left alone
         self.gradients = frozenset(op.buffer.grad for op in activity.ops if op.buffer and op.buffer.grad)

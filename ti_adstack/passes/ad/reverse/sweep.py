@@ -12,6 +12,7 @@ from ti_adstack.ir.formulas import Formula, is_finite, vector, where
 from ti_adstack.ir.nodes import Op, Program, Region, Value, const
 from ti_adstack.ir.ops import Custom, Fault, If, KnownRule, Loop, Parallel
 from ti_adstack.passes.ad import rules
+from ti_adstack.passes.ad.forward.custom import apply_rule
 from ti_adstack.passes.ad.plan import LoopPlan
 from ti_adstack.passes.ad.reverse import decompositions, memory, reductions
 from ti_adstack.passes.ad.reverse.stacks import Stack, StackedLoop
@@ -29,8 +30,10 @@ def differentiate(
     stacks: Mapping[Op, Stack],
     has_f64: bool = True,
     check_finite: bool = False,
+    again: bool = False,
 ) -> Program:
-    sweep = _Sweep(activity, plans, stacks, has_f64, check_finite)
+    """`again` says that the adjoint will be differentiated. Its plans must then be made with `again` too."""
+    sweep = _Sweep(activity, plans, stacks, has_f64, check_finite, again)
     sweep.b.where = program.where
     sweep.region(program.body, [], [])
     return simplify(program.with_body(sweep.b.finish()))
@@ -44,8 +47,9 @@ class _Sweep(Sweep):
         stacks: Mapping[Op, Stack],
         has_f64: bool,
         check_finite: bool,
+        again: bool,
     ) -> None:
-        super().__init__(activity, plans, has_f64)
+        super().__init__(activity, plans, has_f64, again)
         self.stacks, self.check_finite = stacks, check_finite
 
     def region(self, region: Region, params: Sequence[Value], seeds: Sequence[Value | None]) -> Adjoints:
@@ -88,7 +92,7 @@ class _Sweep(Sweep):
             case Custom():
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
-            return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds)
+            return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds, self.again)
         values, seed = self.primal.map([*op.args, *op.results]), rules.Differential(self.b, next(filter(None, seeds)))
         return [
             (operand, rules.apply(op, position, seed, values))
@@ -110,13 +114,18 @@ class _Sweep(Sweep):
         return list(zip(free, totals, strict=True))
 
     def custom(self, op: Custom, seeds: Sequence[Value | None]) -> Sequence[tuple[Value, Value]]:
-        args = self.primal.map(op.args)
+        args = self.primal.map([*op.args[: -len(op.results)], *op.results])
         filled = [seed or const(result.type, 0) for seed, result in zip(seeds, op.results, strict=True)]
         if op.rule is KnownRule.IDENTITY:
             return [(op.args[0], filled[0])]
         b = self.b
         if op.rule is None:
-            adjoints = self.primal.inline(op.body, args + filled)
+            results = args[-len(filled) :]
+            adjoints = (
+                apply_rule(self.primal, op, results, filled)
+                if self.again
+                else self.primal.inline(op.body, args + filled)
+            )
         else:
             adjoints = decompositions.backward(b, op, args, filled, self.check_finite and not self.probing)
         # As in `scale`, zero seeds win over slopes that are not finite. The rest stays, for higher derivatives.
