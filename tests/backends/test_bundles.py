@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import taichi as ti
-from llvmlite.binding import get_host_cpu_features
 from numpy.testing import assert_array_equal
 
 from ti_adstack.backends.llvm.addressing import flatten_addresses
@@ -101,13 +100,9 @@ def check_random_program(seed):
     assert_array_equal([field.to_numpy() for field in fields], expected)
 
 
-@pytest.mark.parametrize(("seed", "cpu"), [(1, ""), (3, "avx2"), (4, "sse2")])
-def test_random_accesses(start, monkeypatch, seed, cpu):
-    if cpu and not get_host_cpu_features().get(cpu):
-        pytest.skip(f"this CPU has no {cpu}")
-    monkeypatch.setenv("TI_ADSTACK_CPU", cpu)
+def test_fields_that_share_their_cells(start):
     start({"unrolling_limit": 0}, forward="always", backend="llvm")
-    check_random_program(seed)
+    check_random_program(seed=1)
 
 
 def test_a_row_of_cells_is_one_bundle_until_a_write_comes_between():

@@ -127,4 +127,4 @@ def test_taichi_back_end(type, optimised, monkeypatch):
 @pytest.mark.parametrize("type", [type for type in BY_NAME.values() if type is not F16], ids=str)
 def test_llvm_back_end(type):
     partners = [other for other in BY_NAME.values() if other is not F16]
-    check(lambda program: LlvmExecutable(program, 1, False), type, partners)
+    check(lambda program: LlvmExecutable(program, 1), type, partners)

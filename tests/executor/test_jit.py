@@ -55,14 +55,14 @@ def test_unknown_target_names_the_choices(monkeypatch):
         jit.target()
 
 
-@pytest.mark.parametrize("quick", [False, True])
-def test_masked_memory_operations(cpu, quick, call):
+@pytest.mark.parametrize("effort", jit.Effort)
+def test_masked_memory_operations(cpu, effort, call):
     row, table = np.arange(32, dtype=np.float32).reshape(2, 16)
     index = np.where(np.arange(16) % 3, np.arange(16)[::-1], -(2**30)).astype(np.int32)
     on = index >= 0
     expected_row, expected_table = row.copy(), table.copy()
     expected_row[on], expected_table[index[on]] = table[index[on]], row[on]
-    call(jit.compile_module(MASKED, "swap", quick=quick), row, table, index)
+    call(jit.compile_module(MASKED, "swap", effort=effort), row, table, index)
     np.testing.assert_array_equal([row, table], [expected_row, expected_table])
 
 

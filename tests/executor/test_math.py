@@ -117,6 +117,6 @@ def test_error_bound_and_special_values(name, tag, cpu, call):
 @pytest.mark.parametrize("name", ["sin", "asin", "pow"])
 def test_results_depend_on_neither_lane_count_nor_inlining(name, tag, call):
     arguments = ordinary_arguments(name, TYPES[tag][1], samples=256)
-    expected = evaluate(call, compile_map(name, tag, 8, inline_helpers=False, quick=True), arguments)
+    expected = evaluate(call, compile_map(name, tag, 8, inline_helpers=False, effort=jit.Effort.QUICK), arguments)
     for lanes in 1, 2, 4, 16, 32, 64:
         np.testing.assert_array_equal(evaluate(call, compile_map(name, tag, lanes), arguments), expected)

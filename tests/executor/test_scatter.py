@@ -10,8 +10,8 @@ ELEMENTS = {"f32": ("float", np.float32), "f64": ("double", np.float64)}
 OFFSETS = {"i32": np.int32, "i64": np.int64}
 
 
-def compile_scatter(kind, tag, offset):
-    element, symbol = ELEMENTS[tag][0], f"adstack_scatter_{kind}_{tag}_{offset}"
+def compile_scatter(tag, offset):
+    element, symbol = ELEMENTS[tag][0], f"adstack_scatter_atomic_add_{tag}_{offset}"
     parameters = f"{element}* %base, {offset}* %offsets, {element}* %values, i64 %mask"
     text = f"""
         declare void @{symbol}({parameters})
@@ -22,9 +22,9 @@ def compile_scatter(kind, tag, offset):
     return jit.compile_module(text, "scatter", helpers=["scatter"])
 
 
-@pytest.mark.parametrize(("kind", "tag", "offset"), list(itertools.product(["add", "atomic_add"], ELEMENTS, OFFSETS)))
-def test_adds_selected_lanes_in_order(kind, tag, offset, call):
-    compiled = compile_scatter(kind, tag, offset)
+@pytest.mark.parametrize(("tag", "offset"), list(itertools.product(ELEMENTS, OFFSETS)))
+def test_adds_selected_lanes_in_order(tag, offset, call):
+    compiled = compile_scatter(tag, offset)
     random = np.random.default_rng(0)
     values = random.normal(size=64).astype(ELEMENTS[tag][1])
     for mask in 0, 1, 1 << 63, 0x5A5A_F00F_1234_8001, 2**64 - 1:
@@ -38,12 +38,12 @@ def test_adds_selected_lanes_in_order(kind, tag, offset, call):
 
 def test_atomic_add_skips_zeros(call):
     total = np.array([-0.0])
-    call(compile_scatter("atomic_add", "f64", "i64"), total, np.zeros(1, np.int64), np.zeros(1), 1)
+    call(compile_scatter("f64", "i64"), total, np.zeros(1, np.int64), np.zeros(1), 1)
     assert np.signbit(total[0])
 
 
 def test_atomic_add_loses_nothing_between_threads(call):
-    compiled = compile_scatter("atomic_add", "f64", "i32")
+    compiled = compile_scatter("f64", "i32")
     total, offsets, values = np.zeros(1), np.zeros(64, np.int32), np.ones(64)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: call(compiled, total, offsets, values, 2**64 - 1), range(2000)))

@@ -196,7 +196,7 @@ def _executable(program: Program, backend: str, context: Context) -> Executable:
     if backend == "llvm":
         from ti_adstack.backends.llvm.executable import LlvmExecutable
 
-        return LlvmExecutable(program, context.device.threads, context.options.deterministic)
+        return LlvmExecutable(program, context.device.threads)
     from ti_adstack.backends.taichi.executable import TaichiExecutable
 
     return TaichiExecutable(program, context.device, context.options.deterministic)

@@ -1,5 +1,6 @@
 """Turns LLVM IR text into machine code in this process, by way of the disk cache."""
 
+import enum
 import functools
 import hashlib
 import itertools
@@ -32,6 +33,12 @@ class Processor:
     has_fma: bool
 
 
+class Effort(enum.Enum):
+    QUICK = enum.auto()  # for very large bodies: it skips the code generator's slowest passes
+    USUAL = enum.auto()  # a few passes, since ours have shared and moved what they can; more make no vector code faster
+    THOROUGH = enum.auto()  # all of -O1, which keeps in a register what one trip of a loop stores and the next loads
+
+
 @dataclass(frozen=True)
 class Compiled:
     """Machine code, which is unloaded with this object."""
@@ -55,15 +62,14 @@ def compile_module(
     helpers: Sequence[str] = (),
     shared: Mapping[str, str] | None = None,
     inline_helpers: bool = True,
-    quick: bool = False,
+    effort: Effort = Effort.USUAL,
 ) -> Compiled:
     """Compiles `text`, which has no triple or data layout, for `target()`.
 
     `helpers` names the bitcode modules from csrc/ that it calls. Their maths functions are inlined if
     `inline_helpers` is set. `shared` has the text of other functions that it calls, each of which is compiled once.
-    `quick` is for very large bodies: it skips the code generator's slowest passes.
     """
-    code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, quick=quick)
+    code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, effort=effort)
     with _linking:
         functions = [_shared(name, body, target()) for name, body in (shared or {}).items()]
         library = _load(code, (entry,), _builtins(), *functions)
@@ -121,10 +127,10 @@ def _object_code(
     cpu: Processor,
     *,
     inline_helpers: bool = False,
-    quick: bool = False,
+    effort: Effort = Effort.USUAL,
 ) -> bytes:
     def build() -> bytes:
-        machine = _machine(cpu, quick)
+        machine = _machine(cpu, effort is Effort.QUICK)
         context = llvm.create_context()
         with _retarget(llvm.parse_assembly(text, context), machine) as module:
             module.verify()
@@ -132,10 +138,10 @@ def _object_code(
                 module.link_in(_helper(name, cpu, machine, context))
             if exports is not None:
                 _internalise(module, exports, inline_helpers)
-            _optimise(module, machine)
+            _optimise(module, machine, effort)
             return machine.emit_object(module)
 
-    options = repr((exports, cpu, inline_helpers, quick)).encode()
+    options = repr((exports, cpu, inline_helpers, effort)).encode()
     return cache.get_or_build([_toolchain(), options, text.encode(), *map(_bitcode, helpers)], build)
 
 
@@ -170,16 +176,21 @@ def _internalise(module: llvm.ModuleRef, exports: Sequence[str], inline_helpers:
             function.add_function_attribute("alwaysinline" if inline_helpers else "noinline")
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """Our own passes have shared and moved what they can. All of -O1 makes no faster code, and takes far longer."""
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.add_always_inliner_pass()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, effort: Effort) -> None:
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    if effort is Effort.THOROUGH:
+        passes = builder.getModulePassManager()
+    else:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+    passes.run(module, builder)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
 from ti_adstack.executor.commands import HEADER_WORDS, NativeCommand
+from ti_adstack.executor.jit import Effort
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space
 from ti_adstack.ir.ops import Loop, Parallel, Svd
@@ -49,12 +50,13 @@ def obstacle(program: Program) -> tuple[str, Op] | None:
 
 
 class LlvmExecutable:
-    def __init__(self, program: Program, thread_count: int, deterministic: bool) -> None:
+    def __init__(self, program: Program, thread_count: int) -> None:
         self._program, self._thread_count = flatten_addresses(program), thread_count
         chooser = LaneChooser(Intervals(Affine(self._program)), jit.target().vector_bits)
         tasks = [op for op in self._program.body.ops if op.regions]
         self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
         self._emitter = EntryEmitter(self._lanes, chooser)
+        self._has_scalar_stream = any(chooser.is_scalar_stream(task, self._lanes) for task in tasks)
         self._workers = [task.workers for task in tasks if isinstance(task, Parallel)]
         self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
         self._code: Any = None
@@ -76,10 +78,11 @@ class LlvmExecutable:
         if self._code is None:
             ops = list(self._program.body.walk())
             inline = sum(op.operator in semantics.TRANSCENDENTAL for op in ops) <= _MOST_INLINED_CALLS
-            quick = len(ops) > _LARGE_PROGRAM
+            effort = Effort.THOROUGH if self._has_scalar_stream else Effort.USUAL
+            effort = Effort.QUICK if len(ops) > _LARGE_PROGRAM else effort
             helpers = sorted(self._module.helpers)
             self._code = jit.compile_module(
-                self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, quick=quick
+                self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, effort=effort
             )
 
     def command(self, bindings: Bindings) -> NativeCommand:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ti_adstack.backends.llvm import bundles
@@ -69,6 +70,20 @@ class LaneChooser:
             return op.buffer not in self.affine.written[loop]
         is_alone = all(isinstance(other, Accumulate) for other in loop.nested() if other.buffer is op.buffer)
         return isinstance(op, Accumulate) and op.exclusive and is_alone
+
+    def is_scalar_stream(self, task: Op, vectorised: Collection[Op]) -> bool:
+        """Whether a long loop with no lanes goes through much memory."""
+        return any(
+            op.buffer
+            and is_large(op.buffer)
+            and not any(outer in vectorised for outer in self.affine.around[op])
+            and any(
+                isinstance(c.op, Loop) and self.intervals.most_trips(c) >= _LONG_STREAM
+                for c in self.affine.changes_with(op.args[0])
+            )
+            for op in task.nested()
+            if op.writes
+        )
 
     def operations(self, task: Op) -> int:
         """About how many one iteration runs."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Loop, MemoryOp, Parallel, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Svd
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
@@ -93,6 +93,17 @@ class _Demand(NamedTuple):
         return self.box is not None and self.terms >= _MANY_TERMS * self.elements
 
 
+class _Total:
+    """Of numbers that count once for each run of a nest of loops. Most are the same at every launch."""
+
+    def __init__(self, counts: Mapping[tuple[Value, ...], int], intervals: Intervals) -> None:
+        self._varying = {nest: count for nest, count in counts.items() if any(map(intervals.follows_launch, nest))}
+        self._fixed = sum(n * _iterations(nest, intervals) for nest, n in counts.items() if nest not in self._varying)
+
+    def at(self, intervals: Intervals) -> int:
+        return self._fixed + sum(count * _iterations(nest, intervals) for nest, count in self._varying.items())
+
+
 class Recipient:
     """The buffers that one top-level loop adds to at the very same indices, as it does a vector's components."""
 
@@ -117,15 +128,19 @@ class Recipient:
             if dependence.distance(a, b, None, (), intervals)
         )
         self._meetings = [m for m in meetings if m.reach is not None or m.involving(Accumulate) == 1]
-        is_repeated = any(isinstance(counter.op, Loop) for access in self.additions for counter in access.counters)
-        self._may_have_many_terms = is_repeated or sum(len(access.ops) for access in self.additions) >= _MANY_TERMS
+        counts: Counter[tuple[Value, ...]] = Counter()
+        for access in self.additions:
+            counts[tuple(access.counters)] += len(access.ops) * len(buffers)
+        self._terms = _Total(counts, intervals)
+        self._fewest_elements = len(buffers) * boxes.volume(tuple(self.fixed_spans.values()))
 
     def _reach(self, a: Access, b: Access, intervals: Intervals) -> int | None:
         counters = self.task.body.params if isinstance(self.task, Parallel) else []
         apart = dependence.distances(a, b, counters, intervals) if counters else None
         return max(map(abs, apart.get(counters[0], (0, 0)))) if apart else None
 
-    def demand(self, intervals: Intervals, machine: Machine) -> _Demand:
+    def demand(self, intervals: Intervals, machine: Machine, is_alone: bool) -> _Demand:
+        """`is_alone` tells that the loop has too little work for a second worker."""
         meetings = [m for m in self._meetings if m.a is m.b or _overlap(m.a.box(intervals), m.b.box(intervals))]
         across = [m for m in meetings if m.reach is not None]
         exchanges_alone = not any(m.involving(Atomic) for m in across)
@@ -134,9 +149,9 @@ class Recipient:
         is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
         mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
         direct = Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
-        if not (shared or self._may_have_many_terms):
-            return _Demand(direct)
-        terms = len(self.buffers) * sum(len(a.ops) * _iterations(a.counters, intervals) for a in self.additions)
+        terms = self._terms.at(intervals)
+        if (is_alone or mode is not Mode.ATOMIC) and terms < _MANY_TERMS * self._fewest_elements:
+            return _Demand(direct, terms=terms)
         is_read = any(m.involving(Accumulate) == 1 for m in meetings)
         box = self._box(intervals) if self._can_copy(machine, mode) and not is_read else None
         return _Demand(direct, box, 0 if box is None else len(self.buffers) * boxes.volume(box), terms)
@@ -167,15 +182,17 @@ class Scheduler:
         self.tasks = [op for op in program.body.ops if op.regions]
         self.workers = {task: Param(I32, "workers") for task in self.tasks}
         self.recipients = {task: self._recipients(task) for task in self.tasks}
-        self._work = {task: self._count_operations(task) for task in self.tasks}
+        self._work = {task: _Total(self._count_operations(task), self.intervals) for task in self.tasks}
 
     def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
         """A choice for each recipient in turn, and the numbers that go with them."""
         choices: list[Choice] = []
         numbers: dict[Param, int] = {}
         for task in self.tasks:
-            demands = {recipient: recipient.demand(intervals, self.machine) for recipient in self.recipients[task]}
-            workers = numbers[self.workers[task]] = self._workers(task, intervals, demands)
+            work = self._work[task].at(intervals)
+            is_alone = self.machine.is_cpu and not task.buffer and work < 2 * _OPERATIONS_PER_WORKER
+            demands = {r: r.demand(intervals, self.machine, is_alone) for r in self.recipients[task]}
+            workers = numbers[self.workers[task]] = 1 if is_alone else self._workers(task, intervals, work, demands)
             for recipient, demand in demands.items():
                 choice, count = self._choose(recipient, demand, workers)
                 choices.append(choice)
@@ -211,7 +228,7 @@ class Scheduler:
             **{param: end - start for param, (start, end) in zip(copies.extents, demand.box, strict=True)},
         }
 
-    def _workers(self, task: Op, intervals: Intervals, demands: Mapping[Recipient, _Demand]) -> int:
+    def _workers(self, task: Op, intervals: Intervals, work: int, demands: Mapping[Recipient, _Demand]) -> int:
         if not isinstance(task, Parallel):
             return 1
         machine, workers = self.machine, self.machine.threads  # Taichi shares out active cells itself
@@ -220,7 +237,6 @@ class Scheduler:
             if machine.is_cpu and task.in_order and iterations <= _RUN_IN_ORDER:
                 return 1
             if machine.is_cpu:
-                work = sum(count * _iterations(counters, intervals) for counters, count in self._work[task].items())
                 workers = self._workers_on_cpu(work, [d for d in demands.values() if d.direct.mode is Mode.ATOMIC])
             workers = max(min(workers, iterations), 1)
         while machine.deterministic and workers > 1 and not self._is_repeatable(task, demands, workers):
@@ -230,8 +246,6 @@ class Scheduler:
     def _workers_on_cpu(self, work: int, contested: Sequence[_Demand]) -> int:
         """As many as pay for their private copies or their atomics. One alone needs neither."""
         most = work // _OPERATIONS_PER_WORKER
-        if most < 2:
-            return 1
         if self.machine.deterministic:  # all the copies together are to cost little, however few threads there are
             copying = _OPERATIONS_PER_COPIED * sum(demand.elements for demand in contested)
             return 2 ** max(min(most, _FIXED_WORKERS, work // max(2 * copying, 1)).bit_length() - 1, 0)
