@@ -289,3 +289,66 @@ def test_no_activate_holds_in_a_forward_pass_that_records():
         score()
     close(loss[None], np.sin(np.sin(1) + 1))
     close(x.grad.to_numpy(), np.eye(6)[1] * np.cos(np.sin(1) + 1) * (np.cos(1) + 1))
+
+
+LINES = {
+    "pointer": lambda: ti.root.pointer(ti.i, 4).dense(ti.i, 2),
+    "bitmasked": lambda: ti.root.bitmasked(ti.i, 8),
+    "pointer to bitmasked": lambda: ti.root.pointer(ti.i, 2).bitmasked(ti.i, 4),
+    "dynamic": lambda: ti.root.dynamic(ti.i, 8, chunk_size=2),
+}
+
+
+@pytest.mark.parametrize(
+    ("tree", "is_bare"), [("pointer", False), ("pointer to bitmasked", False), ("dynamic", True), ("bitmasked", True)]
+)
+def test_an_inactive_cell_gets_its_gradient_and_no_earlier_loop_visits_it(tree, is_bare):
+    density = placed(LINES[tree]())
+    weights, loss = filled(np.arange(8.0)), scalar()
+    density[0], density[1] = 1, 3
+
+    @ti.kernel
+    def weigh():
+        for i in density:
+            loss[None] += weights[i] + 10 * density[i]
+
+    @ti.kernel
+    def misfit():
+        for i in range(6):
+            loss[None] += (density[i] - 2) ** 2
+
+    for count in (2, 6):  # of the active cells, since the first round activates those that have a gradient
+        if is_bare:
+            ti.ad.clear_all_gradients()
+            misfit(), weigh(), misfit()
+            loss.grad[None] = 1
+            misfit.grad(), weigh.grad(), misfit.grad()
+        else:
+            with ti.ad.Tape(loss):
+                misfit(), weigh(), misfit()
+        was_active = np.arange(8) < count
+        close(weights.grad.to_numpy(), was_active)
+        close(density.grad.to_numpy(), 10 * was_active + [-4, 4, -8, -8, -8, -8, 0, 0])
+        close(density.to_numpy(), [1, 3, 0, 0, 0, 0, 0, 0])
+
+
+def test_a_read_after_a_deactivation_passes_nothing_to_what_the_cell_held():
+    cells = ti.root.pointer(ti.i, 3)
+    grid = placed(cells.dense(ti.i, 2))
+    loss = scalar()
+    grid[0], grid[2] = 1, 2
+
+    @ti.kernel
+    def prune():
+        ti.deactivate(cells, [1])
+
+    @ti.kernel
+    def score():
+        for i in range(6):
+            loss[None] += grid[i]
+
+    with ti.ad.Tape(loss):
+        prune()
+        score()
+    close(grid.grad.to_numpy(), [1, 1, 0, 0, 1, 1])
+    close(grid.to_numpy(), [1, 0, 0, 0, 0, 0])

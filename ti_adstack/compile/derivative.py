@@ -5,6 +5,7 @@ import functools
 from ti_adstack.compile import notices
 from ti_adstack.compile.forward import ForwardPrograms
 from ti_adstack.compile.runnable import Context, Runnable
+from ti_adstack.host import annexes
 from ti_adstack.ir.nodes import Op, Program
 from ti_adstack.passes.ad.plan import LoopPlan, plan_loops
 from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
@@ -71,6 +72,7 @@ class Derivative:
                     stacks,
                     context.device.has_f64,
                     context.options.check_finite,
+                    annexes=annexes.annexed,
                 )
                 self._adjoints[levels] = Runnable(program, context, "reverse_grad")
         return self._adjoints[levels]

@@ -8,6 +8,7 @@ from typing import Any
 
 import taichi as ti
 from taichi._lib import core
+from taichi.lang import impl
 from taichi.lang.expr import Expr
 from taichi.lang.field import ScalarField
 from taichi.lang.snode import SNode
@@ -27,6 +28,7 @@ class Tree:
 
     destroyed: bool = False
     address: int | None = None
+    dependants: list[Any] = dataclasses.field(default_factory=list)  # trees of our own, which end with it
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,11 +105,16 @@ class Catalogue:
 
     def forget_tree(self, tree_id: int) -> None:
         """Trees go by their root, since Taichi hands the number of a destroyed tree to the next one."""
-        self._trees.setdefault(state.runtime().prog.get_snode_root(tree_id).id, Tree()).destroyed = True
+        tree = self._trees.setdefault(state.runtime().prog.get_snode_root(tree_id).id, Tree())
+        tree.destroyed = True
+        while tree.dependants:
+            tree.dependants.pop().destroy()
+
+    def tree_of(self, snode: Any) -> Tree:
+        return self._trees.setdefault(_path_to(snode)[0].parent.id, Tree())
 
     def _describe(self, snode: Any) -> Buffer:
-        path = _path_to(snode)
-        tree = self._trees.setdefault(path[0].parent.id, Tree())
+        path, tree = _path_to(snode), self.tree_of(snode)
         container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
         byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
         plain = container is None and not any(node.type.name in _QUANTISED for node in path)
@@ -119,7 +126,7 @@ class Catalogue:
             handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape)),
             layout=_digits(path, type.size) if plain else None,
             container=container,
-            is_gradient=snode.get_snode_grad_type() == core.SNodeGradType.ADJOINT,
+            is_gradient=is_gradient(snode),
         )
 
 
@@ -137,10 +144,30 @@ def forget_catalogues() -> None:
     _catalogues.clear()
 
 
+def new_builder() -> Any:
+    """For a tree of our own, to be given to `finalize`. It is the one that `ti.root` stands for.
+
+    Taichi crashes on a sparse tree whose nodes are not numbered in a row. Any other builder would take the numbers
+    between that of the waiting root and those of the nodes that the user adds to it later.
+    """
+    state.runtime().materialize()
+    return impl._root_fb
+
+
+def finalize(builder: Any) -> Any:
+    tree = builder.finalize()
+    impl._root_fb = ti.FieldsBuilder()
+    return tree
+
+
 def has_gradients() -> bool:
     """Whether any field of the program has one."""
     roots = (root.ptr for root in ti.FieldsBuilder._finalized_roots())
     return any(leaf.has_adjoint() for root in roots for leaf in _leaves(root))
+
+
+def is_gradient(snode: Any) -> bool:
+    return snode.get_snode_grad_type() == core.SNodeGradType.ADJOINT
 
 
 def known_buffer(snode: Any) -> Buffer | None:

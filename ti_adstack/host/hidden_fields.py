@@ -18,10 +18,10 @@ def stored_factors() -> StoredFactors:
 
 def _field_like(model: Buffer) -> Buffer:
     """An ordinary field, so that whatever clears all gradients clears this one too."""
+    builder = fields.new_builder()
     field, shape = ti.field(state.taichi_type(model.type), needs_grad=True), fields.shape_of(model.handle.snode)
-    builder = ti.FieldsBuilder()
     builder.dense(ti.axes(*range(len(shape))), shape).place(field, field.grad)
-    builder.finalize()
+    fields.finalize(builder)
     [buffer] = fields.buffers_of(field)
     buffer.name, buffer.is_hidden = f"{model.name}.split", True
     return buffer

@@ -24,6 +24,7 @@ from ti_adstack.host.storage import (
     Static,
     Storage,
     at,
+    cast_like,
     in_kernels,
     launcher,
     per_axis,
@@ -168,6 +169,47 @@ def on_axes(cell: Any, axes: Sequence[int]) -> list[Any]:
 def list_length(level: Level, cell: Any) -> Any:
     """`append` goes on counting when a list is full."""
     return ti.min(ti.length(level.snode, on_axes(cell, level.list_axes)), level.shape[level.growing_axis or 0])
+
+
+@in_kernels
+def element(leaf: Level, cell: Any) -> Any:
+    handle = fields.catalogue().buffer(leaf.node).handle
+    index = [at(cell, axis) + offset for axis, offset in zip(leaf.axes, handle.offsets, strict=True)]
+    return at(handle.field, *index)
+
+
+@in_kernels
+def cell_above(level: Level, above: Level, cell: Any) -> list[Any]:
+    return [at(cell, axis) // ratio for axis, ratio in enumerate(level.cells_in(above))]
+
+
+@ti.func
+def store(place: Static, value: Static):
+    place = cast_like(value, place)
+
+
+@ti.func
+def has_all_bits(leaf: Static, cell: Static):
+    is_active = 1
+    for mask in ti.static(leaf.masks):
+        if not ti.is_active(mask.snode, on_axes(cell_above(leaf, mask, cell), mask.axes)):
+            is_active = 0
+    return is_active
+
+
+@in_kernels
+def cell_of(leaf: Level, index: Any) -> Any:
+    """From an index that counts from zero."""
+    return ti.Vector([at(index, leaf.axes.index(axis)) if axis in leaf.axes else 0 for axis in range(leaf.rank)])
+
+
+@in_kernels
+def is_active(leaf: Level, cell: Any) -> Any:
+    gate = next(level for level in reversed(leaf.path) if level.kind != "dense")
+    above = cell_above(leaf, gate, cell)
+    if gate.growing_axis is not None:
+        return above[gate.growing_axis] < list_length(gate, above)
+    return ti.is_active(gate.snode, on_axes(above, gate.axes))
 
 
 @ti.func

@@ -17,7 +17,19 @@ from typing import Any
 import taichi as ti
 
 from ti_adstack.host import fields, state
-from ti_adstack.host.sparse_cells import Level, candidate, level_of, list_length, note, on_axes, search
+from ti_adstack.host.sparse_cells import (
+    Level,
+    candidate,
+    cell_above,
+    element,
+    has_all_bits,
+    level_of,
+    list_length,
+    note,
+    on_axes,
+    search,
+    store,
+)
 from ti_adstack.host.storage import (
     Array,
     Axes,
@@ -25,8 +37,6 @@ from ti_adstack.host.storage import (
     Int,
     Static,
     Storage,
-    at,
-    cast_like,
     holding_type,
     in_kernels,
     launcher,
@@ -114,18 +124,6 @@ def clear_inactive_gradients() -> None:
 
 
 @in_kernels
-def _element(leaf: Level, cell: Any) -> Any:
-    handle = fields.catalogue().buffer(leaf.node).handle
-    index = [at(cell, axis) + offset for axis, offset in zip(leaf.axes, handle.offsets, strict=True)]
-    return at(handle.field, *index)
-
-
-@in_kernels
-def _cell_above(level: Level, above: Level, cell: Any) -> list[Any]:
-    return [at(cell, axis) // ratio for axis, ratio in enumerate(level.cells_in(above))]
-
-
-@in_kernels
 def _is_nonzero(value: Any) -> Any:
     """By its bits, since fast maths may take NaN and denormal numbers for zero."""
     type = state.ir_type(value.ptr.get_rvalue_type())
@@ -136,20 +134,6 @@ def _is_nonzero(value: Any) -> Any:
 def _keep_bits_as_they_are(leaf: Level) -> None:
     for mask in leaf.masks:
         ti.no_activate(mask.snode)
-
-
-@ti.func
-def _store(element: Static, value: Static):
-    element = cast_like(value, element)
-
-
-@ti.func
-def _has_all_bits(leaf: Static, cell: Static):
-    is_active = 1
-    for mask in ti.static(leaf.masks):
-        if not ti.is_active(mask.snode, on_axes(_cell_above(leaf, mask, cell), mask.axes)):
-            is_active = 0
-    return is_active
 
 
 @launcher
@@ -167,12 +151,12 @@ def _gather(
     total = 0
     for k in range(count):
         cell, is_inside = candidate(leaf, owners, start, end, span, k)
-        if is_inside and _is_nonzero(_element(leaf, cell)):
+        if is_inside and _is_nonzero(element(leaf, cell)):
             slot = ti.atomic_add(total, 1)
             if slot < capacity:
                 note(cell, cells, slot)
-                _store(values[slot], _element(leaf, cell))
-                cells[slot, leaf.rank] = _has_all_bits(leaf, cell)
+                store(values[slot], element(leaf, cell))
+                cells[slot, leaf.rank] = has_all_bits(leaf, cell)
     return total
 
 
@@ -182,7 +166,7 @@ def _clear(leaf: Static, owners: Array, start: Axes, end: Axes, span: Axes, coun
     for k in range(count):
         cell, is_inside = candidate(leaf, owners, start, end, span, k)
         if is_inside:
-            _store(_element(leaf, cell), 0)
+            store(element(leaf, cell), 0)
 
 
 @launcher
@@ -190,8 +174,8 @@ def _clear_inactive(leaf: Static, owners: Array, start: Axes, end: Axes, span: A
     _keep_bits_as_they_are(leaf)
     for k in range(count):
         cell, is_inside = candidate(leaf, owners, start, end, span, k)
-        if is_inside and not _has_all_bits(leaf, cell):
-            _store(_element(leaf, cell), 0)
+        if is_inside and not has_all_bits(leaf, cell):
+            store(element(leaf, cell), 0)
 
 
 @launcher
@@ -200,13 +184,13 @@ def _scatter(leaf: Static, within: Static, cells: Array, values: Array, count: I
     for k in range(count):
         cell, is_wanted = ti.Vector([cells[k, axis] for axis in range(leaf.rank)]), True
         if ti.static(isinstance(within, Level)):
-            entry = _cell_above(leaf, within, cell)
+            entry = cell_above(leaf, within, cell)
             is_wanted = entry[within.growing_axis] < list_length(within, entry)
         if is_wanted:
-            _store(_element(leaf, cell), values[k])
+            store(element(leaf, cell), values[k])
             if cells[k, leaf.rank]:
                 for mask in ti.static(leaf.masks):
-                    ti.activate(mask.snode, on_axes(_cell_above(leaf, mask, cell), mask.axes))
+                    ti.activate(mask.snode, on_axes(cell_above(leaf, mask, cell), mask.axes))
 
 
 # Structure
@@ -273,4 +257,4 @@ def _write_lengths(
         if length != lengths[k] and lengths[k] > 0:
             # `ti.activate` does not work on a dynamic node. A write to the last entry grows the list.
             cell[level.growing_axis] = lengths[k] - 1
-            _store(_element(leaf, cell * ti.Vector(ti.static(leaf.cells_in(level)))), 0)
+            store(element(leaf, cell * ti.Vector(ti.static(leaf.cells_in(level)))), 0)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from ti_adstack.executor.commands import Command
+from ti_adstack.host import annexes
 from ti_adstack.launch import checks, records
 from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
@@ -51,5 +52,9 @@ def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_un
         launch, recorded = registry.pending.take(launch)
     backward = Backward.of(launch, Forward.of(launch, is_taped=False), instance.options.budget)
     backward.compile()
-    backward.command(recorded, is_under_tape, log.note)()
+    adjoint = backward.command(recorded, is_under_tape, log.note)
+    if is_under_tape:
+        adjoint()
+    elif annexes.run_bare(adjoint, launch.case.model.touched, lambda: registry.events.leave_cells_alone(since=annexes)):
+        registry.events.append((annexes, ()))
     log.launches[instance] += 1

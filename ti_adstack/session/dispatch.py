@@ -10,7 +10,7 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host import annexes, clearing, graphs, hooks, kernels, sparse_copies, state
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.launch.choice import Choice, choose_unanalysed
 from ti_adstack.launch.launch import Launch
@@ -156,6 +156,7 @@ class Dispatcher(Session):
     def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any:
         tape.adstack_start = time.perf_counter(), commands.busy_seconds()
         self.note_gradients()
+        annexes.empty()
         sparse_copies.clear_inactive_gradients()
         if state.runtime().target_tape is not None:
             reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."

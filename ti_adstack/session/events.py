@@ -45,6 +45,13 @@ class Events(deque[tuple[Any, Any]]):
                 return True
         return True
 
+    def leave_cells_alone(self, since: object) -> bool:
+        """Whether nothing has happened but writes from Python to dense memory."""
+        for source, _ in list(self)[::-1]:
+            if not (isinstance(source, int) or (isinstance(source, Buffer) and not source.container)):
+                return source is since
+        return False
+
 
 def _was_passed(array: Array | None, ids: Any) -> bool:
     return array is not None and id(array.owner) in (ids or ())

@@ -9,7 +9,7 @@ from typing import Any
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, BudgetError, Location, calling_line
 from ti_adstack.executor.commands import run_each
-from ti_adstack.host import sparse_copies
+from ti_adstack.host import annexes, sparse_copies
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Part, Touches
@@ -201,12 +201,14 @@ class Journal:
         self.is_descending = True
         try:
             backward()
+            annexes.hand_over()
         except BudgetError:
             # A trip count that depends on data is known only when the backward pass gets there.
             run_each(gradients.restoring() if gradients else ())
             raise
         finally:
             self.is_descending = False
+            annexes.empty()
             sparse_copies.clear_inactive_gradients()
         self._log.launches.update(self._adjoints[1])
         self.python.cuts.give_back(self.tape.steps, self._registry.warn)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from ti_adstack.ir.nodes import Buffer, Op, Value
+from ti_adstack.ir.nodes import Buffer, Container, Op, Value
 from ti_adstack.ir.ops import Cell, Parallel
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
@@ -79,13 +79,14 @@ def writes(intervals: Intervals, gap: int = 2**31) -> list[Access]:
     for op in ops:
         if isinstance(op, Cell):
             found += [whole(op, buffer, affine) for buffer in (op.buffer, *op.cleared)]
-        elif op.buffer.container and not _is_in_own_cell(op, (*affine.around[op], op)[0]):
+        elif op.buffer.container and not is_in_own_cell(op, (*affine.around[op], op)[0], op.buffer.container):
             found.append(whole(op, op.buffer.structure, affine))
     return found
 
 
-def _is_in_own_cell(op: Op, task: Op) -> bool:
-    cells, container = isinstance(task, Parallel) and task.cells, op.buffer.container
+def is_in_own_cell(op: Op, task: Op, container: Container) -> bool:
+    """Whether its index is that of a loop over active cells, so that it is active in `container`."""
+    cells = isinstance(task, Parallel) and task.cells
     return bool(
         cells and cells.gate is container.gate and cells.shape == container.shape and op.indices == task.body.params
     )

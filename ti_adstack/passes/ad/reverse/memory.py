@@ -6,38 +6,73 @@ x[i] = v       ->   dv += x.grad[i]; x.grad[i] = 0
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Param, Value, const
+from ti_adstack.ir.nodes import FALSE, TRUE, Buffer, Container, Op, Param, Value, const, i32
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Cell, Load, Store
 from ti_adstack.ir.types import I32
+from ti_adstack.passes.analysis.accesses import is_in_own_cell
 
 # A bitmasked cell that is deactivated still reads as its old value. Taichi clears no gradient in such a cell, so one is
 # left there only under a Tape, which clears it afterwards.
 FOLLOWS_STALE_READS = Param(I32, "follows_stale_reads")
 
 
+class Annexed(NamedTuple):
+    """Where the gradient of a sparse field waits if its cell is inactive. See `host.annexes`."""
+
+    gradient: Buffer
+    is_used: Buffer
+
+
+Annexes = Callable[[Buffer], Annexed | None]  # by gradient
+
+
 def backward(
-    b: Builder, op: Op, args: Sequence[Value], seeds: Sequence[Value | None], again: bool
+    b: Builder, op: Op, task: Op, args: Sequence[Value], seeds: Sequence[Value | None], again: bool, annexes: Annexes
 ) -> list[tuple[Value, Value]]:
+    """`task` is the top-level operation that holds `op`."""
     if isinstance(op, Cell):
-        _clear_cell(b, op, args, again)
+        _clear_cell(b, op, args, again, annexes)
         return []
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
     # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
-    shared = grad.container if op.buffer.shares_cells_with_grad else None
-    for node in shared.path if shared else ():
+    for node in grad.container.path if op.buffer.shares_cells_with_grad else ():
         if node.kind == "bitmasked":
             recipes.no_activate(b, node)
-    if isinstance(op, Load):
-        [seed] = seeds
-        assert seed
-        b.when(_has_cell(b, shared, index) if shared else TRUE, lambda: b.accumulate(grad, index, seed))
-        return []
-    return [(op.args[-1], _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index))]
+    if not isinstance(op, Load):
+        return [(op.args[-1], _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index))]
+    [seed] = seeds
+    assert seed
+    may_be_inactive = grad.container and not is_in_own_cell(op, task, grad.container)
+    if may_be_inactive and (annexed := annexes(grad)):
+        _add_or_annex(b, grad, annexed, index, seed)
+    else:
+        is_guarded = may_be_inactive and op.buffer.shares_cells_with_grad
+        b.when(_has_cell(b, grad.container, index) if is_guarded else TRUE, lambda: b.accumulate(grad, index, seed))
+    return []
+
+
+def _add_or_annex(b: Builder, grad: Buffer, annexed: Annexed, index: Sequence[Value], seed: Value) -> None:
+    """A stale cell keeps its gradient, for the write that filled it. The annex then only notes the cell."""
+    assert grad.container
+    for node in grad.container.path:
+        if node.kind != "dense":
+            recipes.no_activate(b, node)
+    is_active, has_cell = recipes.is_active(b, grad.container, index), _has_cell(b, grad.container, index)
+    b.when(has_cell, lambda: b.accumulate(grad, index, seed))
+
+    def annex() -> None:
+        b.accumulate(annexed.gradient, index, b.select(has_cell, const(seed.type, 0), seed))
+        b.store(annexed.is_used, [], i32(1))
+
+    # Stencils read past the edge of a sparse grid, and find zeros. A write there would do harm.
+    is_due = b.select(b.or_(is_active, b.eq(seed, 0)), FALSE, TRUE)
+    b.when(is_due, lambda: b.when(recipes.in_bounds(b, grad, index), annex))
 
 
 def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value:
@@ -58,7 +93,13 @@ def _consume(b: Builder, grad: Buffer, index: Sequence[Value], again: bool) -> V
     return b.branch(is_set, lambda: [b.atomic(Operator.EXCHANGE, grad, index, zero)], lambda: [zero])[0]
 
 
-def _clear_cell(b: Builder, op: Cell, index: Sequence[Value], again: bool) -> None:
+def _clear_cell(b: Builder, op: Cell, index: Sequence[Value], again: bool, annexes: Annexes) -> None:
     """Deactivating a cell stores zero in every element below it."""
-    for grad in (field.grad for field in op.cleared if field.grad):
+
+    def clear(grad: Buffer) -> None:
         recipes.each_below(b, op, index, grad, functools.partial(_consume, b, grad, again=again))
+
+    for grad in (field.grad for field in op.cleared if field.grad):
+        clear(grad)
+        if grad.container and (annexed := annexes(grad)):
+            b.when(b.ne(b.load(annexed.is_used, []), 0), functools.partial(clear, annexed.gradient))

@@ -31,9 +31,10 @@ def differentiate(
     has_f64: bool = True,
     check_finite: bool = False,
     again: bool = False,
+    annexes: memory.Annexes = lambda _: None,
 ) -> Program:
     """`again` says that the adjoint will be differentiated. Its plans must then be made with `again` too."""
-    sweep = _Sweep(activity, plans, stacks, has_f64, check_finite, again)
+    sweep = _Sweep(activity, plans, stacks, has_f64, check_finite, again, annexes)
     sweep.b.where = program.where
     sweep.region(program.body, [], [])
     return simplify(program.with_body(sweep.b.finish()))
@@ -48,9 +49,10 @@ class _Sweep(Sweep):
         has_f64: bool,
         check_finite: bool,
         again: bool,
+        annexes: memory.Annexes,
     ) -> None:
         super().__init__(activity, plans, has_f64, again)
-        self.stacks, self.check_finite = stacks, check_finite
+        self.stacks, self.check_finite, self.annexes = stacks, check_finite, annexes
 
     def region(self, region: Region, params: Sequence[Value], seeds: Sequence[Value | None]) -> Adjoints:
         primal, loops = self.primal, {}
@@ -92,7 +94,8 @@ class _Sweep(Sweep):
             case Custom():
                 return self.custom(op, seeds) if any(seeds) else []
         if op.buffer:
-            return [] if self.probing else memory.backward(self.b, op, self.primal.map(op.args), seeds, self.again)
+            task, args = (*self.activity.around[op], op)[0], self.primal.map(op.args)
+            return [] if self.probing else memory.backward(self.b, op, task, args, seeds, self.again, self.annexes)
         values, seed = self.primal.map([*op.args, *op.results]), rules.Differential(self.b, next(filter(None, seeds)))
         return [
             (operand, rules.apply(op, position, seed, values))

@@ -1,0 +1,212 @@
+"""Gives gradients to inactive cells.
+
+An adjoint must not activate a cell, or the adjoint of an earlier loop over active cells would visit it. So what an
+inactive cell is due goes to an annex: a tree of our own, shaped like the user's. After the backward pass the annex is
+handed over, which activates the cells whose gradient is not zero.
+"""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import taichi as ti
+
+from ti_adstack.host import copies, fields, state
+from ti_adstack.host.sparse_cells import Level, cell_of, element, is_active, level_of, store
+from ti_adstack.host.storage import Int, Static, launcher
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.memory.stores import Saved
+from ti_adstack.passes.ad.reverse.memory import Annexed
+
+
+class Annex:
+    def __init__(self, structure: Buffer) -> None:
+        self.structure, top = structure, level_of(structure.handle.ptr)
+        builder, self._flag = fields.new_builder(), ti.field(ti.i32)
+        builder.place(self._flag)
+        self._pairs: tuple[tuple[Any, Level], ...] = ()  # a field of the annex, and the gradient that it stands for
+        nodes: dict[Level, Any] = {}
+        for leaf in (leaf for leaf in top.below if leaf.kind == "place" and fields.is_gradient(leaf.node)):
+            parent: Any = builder
+            for level in leaf.path:
+                parent = nodes[level] = nodes.get(level) or _node_like(level, parent)
+            parent.place(field := ti.field(leaf.node.data_type()))
+            self._pairs += ((field, leaf),)
+        self._top, self._tree = nodes[top], fields.catalogue().tree_of(top.node)
+        self._tree.dependants.append(fields.finalize(builder))
+        self.is_used = _hidden(self._flag, "has_annexed")
+        self.buffers = {leaf.id: _hidden(field, "annex") for field, leaf in self._pairs}
+        self._before: Saved | None = None  # the active cells, before bare calls added to them
+
+    @property
+    def is_empty(self) -> bool:
+        if self._tree.destroyed:
+            return True
+        if state.device().is_cpu:
+            return not ctypes.c_int32.from_address(self.is_used.handle.address).value
+        return not _read(self._flag)
+
+    def hand_over(self) -> None:
+        _hand_over(self._pairs)
+
+    def empty(self) -> None:
+        self._before = None
+        _zero(self._pairs, self._flag)
+        _deactivate_all(level_of(self._top.ptr))
+
+    def lend(self) -> None:
+        """Hands over in a way that can be taken back."""
+        self._before = copies.save_structure(self.structure)
+        self.hand_over()
+
+    def take_back(self) -> None:
+        assert self._before
+        _take_all(self._pairs)
+        self._before.restore()
+        _return_active(self._pairs)
+
+
+def _node_like(level: Level, parent: Any) -> Any:
+    above = level.path[-1] if level.path else None
+    extents = level.cells_in(above) if above else level.shape
+    if level.growing_axis is not None:
+        count = extents[level.growing_axis]
+        return parent.dynamic(ti.axes(level.growing_axis), count, min(count, 256))
+    return getattr(parent, level.kind)(ti.axes(*level.axes), [extents[axis] for axis in level.axes])
+
+
+def _hidden(field: Any, name: str) -> Buffer:
+    [buffer] = fields.buffers_of(field)
+    buffer.name, buffer.is_hidden, buffer.is_gradient = name, True, True
+    return buffer
+
+
+_annexes: weakref.WeakKeyDictionary[fields.Catalogue, dict[Buffer, Annex]] = weakref.WeakKeyDictionary()
+
+
+def annexed(gradient: Buffer) -> Annexed | None:
+    """None if its tree holds nothing but gradients, so that no loop of the forward pass goes over it."""
+    annexes, structure = _annexes.setdefault(fields.catalogue(), {}), gradient.structure
+    assert structure
+    if structure not in annexes:
+        leaves = (level for level in level_of(structure.handle.ptr).below if level.kind == "place")
+        if all(fields.is_gradient(leaf.node) for leaf in leaves):
+            return None
+        annexes[structure] = Annex(structure)
+    return Annexed(annexes[structure].buffers[gradient.handle.snode.id], annexes[structure].is_used)
+
+
+def _in_use() -> list[Annex]:
+    return [annex for annex in _annexes.get(fields.catalogue(), {}).values() if not annex.is_empty] if _annexes else []
+
+
+def hand_over() -> None:
+    """At the end of a Tape's backward pass."""
+    for annex in _in_use():
+        annex.hand_over()
+
+
+def empty() -> None:
+    """Cells that were handed over stay active."""
+    for annex in _in_use():
+        annex.empty()
+
+
+def run_bare(adjoint: Callable[[], None], touched: Iterable[Buffer], goes_on: Callable[[], bool]) -> bool:
+    """Any bare call may be the last, so each hands over. If the next `goes_on` with that backward pass, it takes back.
+
+    Returns whether there is anything to take back.
+    """
+    lent = _in_use()
+    if lent and not goes_on():
+        empty()
+        lent = []
+    structures = (
+        {part.structure or part for buffer in touched for part in (buffer, buffer.grad or buffer)} if lent else set()
+    )
+    for annex in lent:
+        if annex.structure in structures:
+            annex.take_back()
+    try:
+        adjoint()
+    finally:
+        in_use = _in_use()
+        for annex in in_use:
+            if annex not in lent or annex.structure in structures:
+                annex.lend()
+    return bool(in_use)
+
+
+@launcher
+def _read(flag: Static) -> Int:
+    return flag[None]
+
+
+def _deactivate_all(top: Level) -> None:
+    for level in reversed([top, *top.below]):
+        if level.kind in ("pointer", "bitmasked", "dynamic"):
+            _deactivate(level)
+
+
+@launcher
+def _deactivate(level: Static):
+    if ti.static(level.kind != "dynamic"):
+        for index in ti.grouped(level.snode):
+            ti.deactivate(level.snode, index)
+    elif ti.static(len(level.path) > 0):
+        for index in ti.grouped(level.path[-1].snode):
+            ti.deactivate(level.snode, index)
+    else:
+        ti.deactivate(level.snode, [])
+
+
+@ti.func
+def _take(field: Static, leaf: Static, index):
+    gradient = element(leaf, cell_of(leaf, index))
+    if gradient != 0:
+        field[index] += gradient
+        store(element(leaf, cell_of(leaf, index)), 0)
+
+
+@ti.func
+def _give(field: Static, leaf: Static, index):
+    if field[index] != 0:
+        store(element(leaf, cell_of(leaf, index)), field[index])
+        field[index] = 0
+
+
+@launcher
+def _hand_over(pairs: Static):
+    """In two loops, since Taichi would reuse the look-up of a cell from before it was activated."""
+    for field, leaf in ti.static(pairs):
+        for index in ti.grouped(field):
+            _take(field, leaf, index)
+        for index in ti.grouped(field):
+            _give(field, leaf, index)
+
+
+@launcher
+def _take_all(pairs: Static):
+    for field, leaf in ti.static(pairs):
+        for index in ti.grouped(field):
+            _take(field, leaf, index)
+
+
+@launcher
+def _return_active(pairs: Static):
+    """The annex of a list starts with entries that the list has."""
+    for field, leaf in ti.static(pairs):
+        for index in ti.grouped(field):
+            if is_active(leaf, cell_of(leaf, index)):
+                _give(field, leaf, index)
+
+
+@launcher
+def _zero(pairs: Static, flag: Static):
+    flag[None] = 0
+    for field, _ in ti.static(pairs):
+        for index in ti.grouped(field):
+            field[index] = 0
