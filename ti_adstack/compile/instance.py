@@ -8,7 +8,7 @@ from typing import Any
 
 from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
-from ti_adstack.compile import notices
+from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import Context
 from ti_adstack.compile.scalars import NO_SCALARS, Scalars, with_scalar_gradients
@@ -119,7 +119,7 @@ class Instance:
             fix = "Move it to a kernel under ti.ad.no_grad, or supply that kernel's gradient with ti.ad.grad_replaced."
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         context = Context(self.options, self.device, self.scratch, trace.check_bounds, is_direct)
-        return Model(with_scalar_gradients(lower(trace, dict(aliases)), scalars), repeatable, context)
+        return disk_cache.model_of(with_scalar_gradients(lower(trace, dict(aliases)), scalars), repeatable, context)
 
 
 def _aliases(arrays: Arrays) -> list[tuple[Buffer, Buffer]]:

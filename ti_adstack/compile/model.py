@@ -1,7 +1,6 @@
 """A kernel's IR and what the analyses find in it: first for every launch, then for one launch's numbers."""
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -34,13 +33,12 @@ class Model:
     def __init__(self, lowered: Lowered, repeatable: bool, context: Context) -> None:
         """If `repeatable`, no result may depend on the order of the threads' atomics."""
         self.lowered, self.context = lowered, context
-        self.program, fixes_order = prepare(
-            lowered.program, repeatable, context.check_bounds, context.options, stored_factors()
-        )
+        factors = stored_factors()
+        self.program, fixes_order = prepare(lowered.program, repeatable, context.check_bounds, context.options, factors)
+        self.leaves_factors = bool(factors) and any(map(factors.holds, self.program.buffers()))  # for later kernels
         self.fixes_order = fixes_order or lowered.fixes_order  # where Taichi's own forward pass would not
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
         self._params = list(self.intervals.params)
-        self._key = operator.itemgetter(*self._params) if self._params else lambda _: ()
         self._cases: dict[Any, Case] = {}
         self._origins: dict[tuple, tuple[Case, Origin | None]] = {}  # by family
         self._remembered: dict[Hashable, Any] = {}
@@ -50,8 +48,14 @@ class Model:
             self._remembered[key] = work_out(*args)
         return self._remembered[key]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Cases are cheap to make again, and so is whatever else is remembered beside the derivatives."""
+        derivatives = {key: known for key, known in self._remembered.items() if isinstance(known, Derivative)}
+        kept = {name: value for name, value in vars(self).items() if name != "source_intervals"}
+        return kept | {"_cases": {}, "_origins": {}, "_remembered": derivatives}
+
     def case(self, numbers: Mapping[Any, Any]) -> "Case":
-        key = self._key(numbers)
+        key = tuple([numbers[param] for param in self._params])
         if key not in self._cases:
             if len(self._cases) >= _MOST_CASES:
                 self._cases.popitem()

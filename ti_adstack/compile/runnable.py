@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,11 @@ _FIXES = {
 }
 
 
+@dataclasses.dataclass(eq=False)
+class Progress:
+    has_compiled: bool = False  # something that the disk cache lacks
+
+
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What every program of one kernel is compiled for."""
@@ -43,6 +49,7 @@ class Context:
     scratch: Scratch
     check_bounds: bool
     has_direct_arrays: bool
+    progress: Progress = dataclasses.field(default_factory=Progress)
 
 
 class Runnable:
@@ -104,8 +111,17 @@ class Variant:
         self.scratch = [buffer for buffer in buffers if buffer.space in (Space.STACK, Space.SCRATCH)]
         results = {buffer: spans.elements(buffer, {}) for buffer in buffers if buffer.space is Space.RESULT}
         self._results, self._is_read_back = Layout(results, program.where), bool(results.keys() - {STATUS, DETAILS})
-        self._shared_results = self._results.allocate(spans.zeros_on_host)
         self._is_compiled = False
+        runnable.context.progress.has_compiled = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_shared_results"} | {
+            "_is_compiled": False
+        }
+
+    @functools.cached_property
+    def _shared_results(self) -> dict[Buffer, Span]:
+        return self._results.allocate(spans.zeros_on_host)
 
     def compile(self) -> None:
         if not self._is_compiled:

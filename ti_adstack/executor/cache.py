@@ -1,13 +1,13 @@
-"""A disk cache of object code, shared between processes without locks.
+"""A disk cache of object code and of models, shared between processes without locks.
 
-An entry is a checksum followed by the code. Entries are spread over 16 folders, each with an equal share
+An entry is a checksum followed by the contents. Entries are spread over 16 folders, each with an equal share
 of the size limit, so that a write has only one small folder to prune.
 """
 
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,26 +22,39 @@ def folder() -> Path:
     return Path(os.environ.get("TI_ADSTACK_CACHE") or platformdirs.user_cache_dir("ti_adstack"))
 
 
-def get_or_build(inputs: Iterable[bytes], build: Callable[[], bytes]) -> bytes:
+def get_or_build(inputs: Sequence[bytes], build: Callable[[], bytes]) -> bytes:
     """Returns what `build` returns. `inputs` must hold everything that this depends on."""
-    key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in inputs)).hexdigest()
-    path = folder() / f"objects-{key[0]}" / key
+    if (contents := read(inputs)) is None:
+        write(inputs, contents := build())
+    return contents
+
+
+def read(inputs: Sequence[bytes]) -> bytes | None:
+    path = _path(inputs)
     with suppress(OSError):
         entry = path.read_bytes()
-        code = entry[_CHECKSUM_BYTES:]
-        if entry[:_CHECKSUM_BYTES] == _checksum(key, code):
+        contents = entry[_CHECKSUM_BYTES:]
+        if entry[:_CHECKSUM_BYTES] == _checksum(path.name, contents):
             with suppress(OSError):
                 os.utime(path)  # pruning goes by last use
-            return code
-    code = build()
+            return contents
+    return None
+
+
+def write(inputs: Sequence[bytes], contents: bytes) -> None:
+    path = _path(inputs)
     with suppress(OSError):
-        _write(path, _checksum(key, code) + code)
+        _write(path, _checksum(path.name, contents) + contents)
         _prune(path.parent)
-    return code
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def _path(inputs: Sequence[bytes]) -> Path:
+    key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in inputs)).hexdigest()
+    return folder() / f"objects-{key[0]}" / key
+
+
+def _checksum(key: str, contents: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + contents).digest()
 
 
 def _write(path: Path, entry: bytes) -> None:

@@ -8,7 +8,7 @@ import os
 import re
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite
@@ -39,12 +39,18 @@ class Effort(enum.Enum):
     THOROUGH = enum.auto()  # all of -O1, which keeps in a register what one trip of a loop stores and the next loads
 
 
-@dataclass(frozen=True)
 class Compiled:
-    """Machine code, which is unloaded with this object."""
+    """Machine code, which is unloaded with this object. Its pickle loads it in another process."""
 
-    address: int
-    _library: llvm.ResourceTracker = field(repr=False)
+    def __init__(self, code: bytes, entry: str, shared: Mapping[str, str]) -> None:
+        self._parts = code, entry, shared
+        with _linking:
+            functions = [_shared(name, body, target()) for name, body in shared.items()]
+            self._library = _load(code, (entry,), _builtins(), *functions)
+        self.address: int = self._library[entry]
+
+    def __reduce__(self) -> tuple:
+        return Compiled, self._parts
 
 
 _NAMED_TARGETS = {"sse2": Processor("x86-64", "", 128, False), "avx2": Processor("x86-64-v3", "", 256, True)}
@@ -70,10 +76,7 @@ def compile_module(
     `inline_helpers` is set. `shared` has the text of other functions that it calls, each of which is compiled once.
     """
     code = _object_code(text, (entry,), sorted(set(helpers)), target(), inline_helpers=inline_helpers, effort=effort)
-    with _linking:
-        functions = [_shared(name, body, target()) for name, body in (shared or {}).items()]
-        library = _load(code, (entry,), _builtins(), *functions)
-    return Compiled(library[entry], library)
+    return Compiled(code, entry, shared or {})
 
 
 def load_helper(name: str, exports: Sequence[str]) -> llvm.ResourceTracker:

@@ -84,6 +84,12 @@ class LlvmExecutable:
             self._code = jit.compile_module(
                 self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, effort=effort
             )
+            self._slots = self._emitter.frame.slots
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Once it is compiled, only its launch matters."""
+        spent = ("_frame", "_module", "_emitter", "_program") if self._code else ("_frame",)
+        return {name: value for name, value in vars(self).items() if name not in spent}
 
     def command(self, bindings: Bindings) -> NativeCommand:
         template, numbers, spans = self._frame
@@ -102,7 +108,7 @@ class LlvmExecutable:
     def _frame(self) -> tuple[array, list[tuple[Param, int, Callable[..., None]]], list[tuple[Buffer, int]]]:
         """A command with what no launch changes, and where the numbers and the spans go."""
         pool = threads.pool()
-        slots = {key: HEADER_WORDS + slot for key, slot in self._emitter.frame.slots.items()}
+        slots = {key: HEADER_WORDS + slot for key, slot in self._slots.items()}
         fixed: dict[Any, int] = {POOL: pool.address, RUN_POOL: pool.run_address}
         fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space is Space.FIELD})
         return (

@@ -37,6 +37,10 @@ class TaichiExecutable:
         if self._kernel is None:
             self._kernel = GeneratedKernel(self._written[0], self._settings)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Taichi has a cache of its own for the kernel."""
+        return {name: value for name, value in vars(self).items() if name != "_written"} | {"_kernel": None}
+
     def command(self, bindings: Bindings) -> Command:
         assert self._kernel
         return functools.partial(self._kernel, [get(bindings) for get in self._written[1]])

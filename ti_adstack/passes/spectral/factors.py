@@ -59,6 +59,9 @@ class StoredFactors:
             self.splits[buffer] = {pair: self._hidden_field(buffer) for pair in own}
             self.values[buffer] = value
 
+    def holds(self, buffer: object) -> bool:
+        return buffer in self.entries or buffer in self.values or buffer in self.zeros
+
     def __len__(self) -> int:
         return len(self.entries) + len(self.values)
 
