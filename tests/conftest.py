@@ -62,3 +62,9 @@ def installed(start):
 def each_backend(start, backend):
     """The same, once for each back end."""
     start(backend=backend)
+
+
+@pytest.fixture
+def in_f64(start, backend):
+    """in_f64(**options) starts Taichi in double precision, once for each back end."""
+    return lambda **options: start({"default_fp": ti.f64}, backend=backend, **options)

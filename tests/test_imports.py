@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).resolve().parents[2] / "ti_adstack"
+PACKAGE = Path(__file__).resolve().parents[1] / "ti_adstack"
 
 BASE = {"errors", "limits", "options"}
 CORE = {*BASE, "ir", "passes", "executor", "memory"}  # none of which knows Taichi
