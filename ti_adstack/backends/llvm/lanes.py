@@ -202,7 +202,8 @@ class LaneChooser:
         written = [op for op in ops if op.buffer in self.affine.written[loop]]
         ordered = {op.buffer for op in written if not isinstance(op, Accumulate)}
         groups = accesses.grouped((op for op in written if op.buffer in ordered), self.affine, self.intervals)
-        pairs = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
+        rivals = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
+        pairs = ((a, b) for a, b in rivals if not (a.kind is b.kind is Accumulate))  # additions commute
         trip = loop.body.params[:1]
         return len(groups) <= _MOST_GROUPS and not any(
             dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs
