@@ -12,7 +12,7 @@ from ti_adstack.host.stores import HostStore
 def test_an_update_in_place_needs_no_copy_of_its_own(in_f64, monkeypatch):
     in_f64()
     start = np.linspace(0.1, 1, 24).reshape(4, 3, 2)
-    x, loss = ti.Vector.field(2, ti.f64), field(0.0)
+    loss, x = field(0.0), ti.Vector.field(2, ti.f64)
     ti.root.dense(ti.i, 2).dense(ti.ij, (2, 3)).place(x, x.grad)
     x.from_numpy(start)
     copies, copy = [], HostStore.copy

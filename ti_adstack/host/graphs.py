@@ -34,8 +34,10 @@ def attach(run_graph: Callable[[Calls, Callable[[], None]], None], patches: Patc
     def run(original: Callable[..., None], graph: Any, values: dict[str, Any]) -> None:
         nodes = getattr(graph, "adstack_nodes", [None])
         is_known = all(node and all(getattr(symbol, "name", None) in values for symbol in node[1]) for node in nodes)
-        calls = [(kernel, [values[symbol.name] for symbol in symbols]) for kernel, symbols in nodes if is_known]
-        run_graph(calls if is_known else None, lambda: original(graph, values))
+        calls = (
+            [(kernel, [values[symbol.name] for symbol in symbols]) for kernel, symbols in nodes] if is_known else None
+        )
+        run_graph(calls, lambda: original(graph, values))
 
     for builder in (GraphBuilder, Sequential):
         patches.around(builder, "__init__", begin)

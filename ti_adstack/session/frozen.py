@@ -69,15 +69,16 @@ class Frozen:
         return known.result
 
     def _run(self, args: tuple, keywords: dict[str, Any], earlier: _Known | None) -> _Known:
-        launches = dispatcher.registry.launches
+        launches, variables = dispatcher.registry.launches, Variables(self._function, [*args, *keywords.values()])
         script = dispatcher.script = Script(self._name, earlier.script if earlier else None)
         try:
             result = self._function(*args, **keywords)
         finally:
             dispatcher.script = None
         script.finish(result)
+        variables.forget_changed()
         replay = functools.partial(run_each, _commands(script.actions)) if earlier else None
-        return _Known(script, result, Variables(self._function, [*args, *keywords.values()]), launches, replay)
+        return _Known(script, result, variables, launches, replay)
 
 
 def _commands(actions: Sequence[Action]) -> list[Command]:

@@ -30,6 +30,11 @@ class Variables:
                 watched |= self._names
         self._values = [read() for read in self._readers]
 
+    def forget_changed(self) -> None:
+        """After a run. What the function changes itself, such as a count of its calls, is for a second run to judge."""
+        kept = [pair for pair in zip(self._readers, self._values, strict=True) if _are_same(pair[1], pair[0]())]
+        self._readers, self._values = [read for read, _ in kept], [value for _, value in kept]
+
     def have_changed(self) -> bool:
         return not all(map(_are_same, self._values, (read() for read in self._readers)))
 
