@@ -67,3 +67,17 @@ def test_a_short_racing_loop_runs_in_order_as_on_stock(start, backend):
     race(keys, counts, sums)
     assert counts.tolist() == [34, 33, 33]
     assert sums.tolist() == list(range(1, 101))
+
+
+@pytest.mark.cpu_only
+def test_a_sum_into_an_f16_element_rounds_after_every_term(start):
+    start(forward="always")
+    total = ti.field(ti.f16, ())
+
+    @ti.kernel
+    def add():
+        for _ in range(1000):
+            total[None] += 1.12
+
+    add()
+    assert total[None] == np.cumsum(np.full(1000, 1.12, np.float16))[-1]

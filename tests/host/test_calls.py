@@ -146,3 +146,18 @@ def test_gradients_are_cleared_in_every_layout_and_values_are_not(installed):
         ti.ad.clear_all_gradients()
         for field in (apart, mixed, blocked, vector):
             assert (field.to_numpy() == 1).all() and not field.grad.to_numpy().any()
+
+
+def test_a_launch_gives_a_tensor_its_gradient(always):
+    torch = pytest.importorskip("torch")
+
+    @ti.kernel
+    def double(x: ti.types.ndarray(), y: ti.types.ndarray()):
+        for i in x:
+            y[i] = 2 * x[i]
+
+    x, y = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
+    double(x, y)
+    y.grad.fill_(1)
+    double.grad(x, y)
+    assert x.grad.tolist() == [2, 2, 2]

@@ -10,7 +10,7 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import annexes, clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host import annexes, arrays, clearing, graphs, hooks, kernels, sparse_copies, state
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.launch.choice import Choice, choose_unanalysed
 from ti_adstack.launch.launch import Launch
@@ -44,6 +44,9 @@ class Dispatcher(Session):
         except AdstackError as error:
             self._note_call(instance, args)
             return self._launch_unknown(instance, args, error)
+        for array in launch.arrays.values():
+            if array.is_external:
+                arrays.gradient_of(array.owner)  # Taichi's launch gives a tensor one, and programs go on to fill it
         return self.run(launch, args)
 
     def run(self, launch: Launch, args: tuple) -> Any:

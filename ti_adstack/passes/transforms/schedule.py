@@ -12,7 +12,7 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Svd
-from ti_adstack.ir.types import I32
+from ti_adstack.ir.types import F16, I32
 from ti_adstack.passes.analysis import accesses, boxes, dependence
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.affine import Affine
@@ -159,6 +159,8 @@ class Recipient:
     def _can_copy(self, machine: Machine, mode: Mode) -> bool:
         """Integers add up exactly, so they are copied only to spare a CPU its atomics."""
         buffer = self.buffer
+        if buffer.type is F16 and buffer.is_users and not buffer.is_gradient:
+            return False  # Taichi rounds such a sum after every term, which shows
         is_plain = buffer.type.bits >= 32 and (buffer.space is not Space.FIELD or buffer.layout is not None)
         return not buffer.container and (buffer.type.is_float or (machine.is_cpu and is_plain and mode is Mode.ATOMIC))
 
