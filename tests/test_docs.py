@@ -119,7 +119,7 @@ def walk_through(folder):
     model, derivative = usage.case.model, usage.sizing.derivative
     stacks = {loop: Stack(capacity) for loop, capacity in derivative.capacities.items()}
     adjoint = differentiate(derivative.program, derivative.activity, derivative.plans, stacks)
-    programs = [model.source, model.program, adjoint, usage.sizing.run.variant.program]
+    programs = [model.lowered.program, model.program, adjoint, usage.sizing.run.variant.program]
     return [f"{plan.reason}\n" for plan in derivative.plans.values()], list(map(format_program, programs))
 
 
