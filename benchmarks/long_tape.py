@@ -40,9 +40,10 @@ def measure(arch, count, steps, memory_budget):
 
     simulate(1)
     before = reset_peak()
-    yield {"seconds": seconds(lambda: simulate(steps), ti.sync), "growth_bytes": peak_bytes() - before}
-    tape = ti_adstack.report().to_dict()["tapes"][-1]
-    yield {"held_bytes": tape["peak_bytes"], "extra_passes": tape["replays"] / tape["launches"]}
+    for round in ("first", "second", "third"):  # the length is known from the second on
+        yield {f"{round}_seconds": seconds(lambda: simulate(steps), ti.sync), "growth_bytes": peak_bytes() - before}
+        tape = ti_adstack.report().to_dict()["tapes"][-1]
+        yield {f"{round}_held_bytes": tape["peak_bytes"], f"{round}_passes": tape["replays"] / tape["launches"]}
 
     a, v = first[:: count // SAMPLED] + np.complex128(1e-30j), 0.0  # the imaginary part carries the derivative
     for _ in range(steps):
@@ -61,12 +62,14 @@ def main():
     result = {"peer": "ti_adstack", **case, **run_isolated("long_tape:measure", case, timeout=options.timeout)}
     figures = (
         ("held by the Tape, MB", "held_bytes", 1e6),
-        ("growth of the process, MB", "growth_bytes", 1e6),
-        ("extra forward passes", "extra_passes", 1),
+        ("extra forward passes", "passes", 1),
         ("whole Tape, s", "seconds", 1),
     )
+    rounds = ("first", "second", "third")
+    rows = [[name, *(output.cell(result, f"{r}_{key}", unit) for r in rounds)] for name, key, unit in figures]
+    rows.append(["growth of the process, MB", "", "", output.cell(result, "growth_bytes", 1e6)])
     title = f"{options.steps} steps on {8 * options.count / 1e6:g} MB of state, in {options.memory_budget}"
-    output.print_table(title, ["", "ti_adstack"], [[name, output.cell(result, *rest)] for name, *rest in figures])
+    output.print_table(title, ["", *(f"{round} Tape" for round in rounds)], rows)
     output.finish(options, [result], ("steps",))
     return output.exit_status([result])
 

@@ -64,5 +64,5 @@ def test_mpm_in_place_matches_the_time_axis_on_stock(benchmark_results):
 def test_a_long_tape_is_right_within_its_budget(benchmark_results):
     [result] = benchmark_results("long_tape", "--count", 640, "--steps", 300, "--memory-budget", "200KB")
     assert result["error"] < 1e-4
-    assert result["held_bytes"] <= 200_000
-    assert 0 < result["extra_passes"] <= 2
+    assert max(result["first_held_bytes"], result["third_held_bytes"]) <= 200_000
+    assert 0 < result["third_passes"] <= result["first_passes"] <= 2

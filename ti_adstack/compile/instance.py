@@ -10,7 +10,7 @@ from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import Trace
 from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
-from ti_adstack.compile.runnable import Context
+from ti_adstack.compile.runnable import COMPILING, Context
 from ti_adstack.compile.scalars import NO_SCALARS, Scalars, with_scalar_gradients
 from ti_adstack.errors import AdstackError, UnsupportedError
 from ti_adstack.executor.commands import Clock
@@ -91,9 +91,10 @@ class Instance:
 
     @contextlib.contextmanager
     def analysing(self) -> Iterator[None]:
-        """A fault of the compiler becomes an error of ours, which need not stop a forward launch."""
+        """One thread at a time. A fault of the compiler becomes an error of ours, which need not stop a launch."""
         try:
-            yield
+            with COMPILING:
+                yield
         except AdstackError:
             raise
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +26,9 @@ from ti_adstack.passes.analysis.shifts import Origin, Shifts
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
 from ti_adstack.passes.transforms.faults import DETAILS, STATUS, lower_checks, worded
 from ti_adstack.passes.transforms.schedule import Machine, Scheduler
+
+# Python's threads may launch at once, and no part of the compiler is made for that.
+COMPILING = threading.RLock()
 
 _MOST_FAMILIES = 1024
 _ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError, "race": OverwriteError}
@@ -125,7 +129,7 @@ class Variant:
 
     def compile(self) -> None:
         if not self._is_compiled:
-            with notices.compiling(self.program.name, self.program.where):
+            with COMPILING, notices.compiling(self.program.name, self.program.where):
                 self.executable.compile()
             self._is_compiled = True
 

@@ -56,9 +56,10 @@ class Backward:
         if case.model.is_native:
             self._prepare_native()
             return
-        self.sizing, self.counts_trips = case.remember(
-            (self.derivative, budget), sizing.from_bounds, self.derivative, case.numbers, budget
-        )
+        with launch.instance.analysing():
+            self.sizing, self.counts_trips = case.remember(
+                (self.derivative, budget), sizing.from_bounds, self.derivative, case.numbers, budget
+            )
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     @staticmethod
