@@ -11,7 +11,7 @@ from ti_adstack.backends.llvm.addressing import flatten_addresses
 from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.errors import Location
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Program, Space, i32
+from ti_adstack.ir.nodes import Buffer, Param, Program, Space, i32
 from ti_adstack.ir.types import F32, I32
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -124,3 +124,21 @@ def test_a_row_of_cells_is_one_bundle_until_a_write_comes_between():
     leaders = [op for op, bundle in lanes.bundles.items() if op is bundle.leader and op.buffer.name == "grid"]
     found = [(op.name, list(lanes.bundles[op].positions.values())) for op in leaders]
     assert found == [("load", [0, 1, 2, 3, 4, 5])] * 2 + [("accumulate", [0, 1, 2, 3]), ("accumulate", [0])]
+
+
+def test_a_stencil_that_wraps_around_runs_along_its_rows():
+    b = Builder(Location("by_hand.py", 1))
+    u, t = Buffer("u", F32, (i32(9), i32(128), i32(128)), Space.ARRAY), Param(I32, "t")
+
+    def row(i):
+        def cell(j):
+            right = b.select(b.lt(j, 127), b.add(j, 1), 0)
+            b.store(u, [b.add(t, 1), i, j], b.add(b.load(u, [t, i, right]), b.load(u, [t, b.mod(b.add(i, 1), 128), j])))
+            return []
+
+        return b.loop(i32(128), [], cell)
+
+    b.parallel([i32(128)], row)
+    program = flatten_addresses(Program("by_hand", b.where, b.finish()))
+    [loop] = LaneChooser(Intervals(Affine(program)), 256).choose(program.body.ops[0])
+    assert loop.name == "loop"

@@ -117,6 +117,7 @@ class Loop(Op):
     guarded: bool = False  # the first carried value is a flag; the loop ends as soon as it is false
     reverse: bool = False  # trips run from last to first
     interleaved: bool = False  # its plain sums may be added in parts, if every copy does; see transforms/sums.py
+    independent: bool = False  # no trip touches what another writes; known only once a program is scheduled
 
 
 @dataclass(eq=False)

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import Buffer, Const, Op, Program, Space, Value, const, i32
-from ti_adstack.ir.ops import Load, MemoryOp
+from ti_adstack.ir.ops import Load, Loop, MemoryOp, Store
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32, I64
+from ti_adstack.passes.analysis import dependence
+from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 _STAYS_IN_CACHE = 2**17  # elements
@@ -23,6 +26,12 @@ def last_offset(field: Buffer) -> int:
     return sum(((d.modulus or -(-extents[d.axis] // d.divisor)) - 1) * d.stride for d in field.layout or ())
 
 
+def _stores_densely(loop: Loop) -> bool:
+    ops = list(loop.nested())
+    is_dense = all(isinstance(op, MemoryOp) and not op.buffer.container for op in ops if op.buffer)
+    return is_dense and any(isinstance(op, Store) and op.buffer.is_users for op in ops)
+
+
 def is_large(flat: Buffer) -> bool:
     """Whether it may be too large to stay in a core's own cache."""
     return flat.space is Space.ARRAY or (flat.space is Space.FIELD and last_offset(flat.handle) > _STAYS_IN_CACHE)
@@ -32,6 +41,15 @@ class _Flattening(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.flat: dict[Buffer, Buffer] = {}
+
+    def run(self, program: Program) -> Program:
+        """Flat offsets hide that accesses differ on some axis, so that is noted first."""
+        loops = [op for op in program.body.walk() if isinstance(op, Loop) and _stores_densely(op)]
+        if loops:
+            intervals = Intervals(Affine(program))
+            for loop in loops:
+                loop.independent = dependence.trips_are_independent(loop, intervals)
+        return super().run(program)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if not isinstance(op, MemoryOp):

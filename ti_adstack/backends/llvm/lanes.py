@@ -13,7 +13,7 @@ from ti_adstack.ir import semantics
 from ti_adstack.ir.nodes import Const, Op, Space, Value
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, Print, Store, Svd
 from ti_adstack.ir.types import F64
-from ti_adstack.passes.analysis import accesses, dependence, flow
+from ti_adstack.passes.analysis import dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.sums import PARTS, plain_sums
 
@@ -24,7 +24,7 @@ _MOST_LANES = 64
 _FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
 _LIGHT_BODY, _LONG_STREAM = 200, 1024  # operations, and iterations
 _USUAL_TRIPS = 64
-_MOST_GROUPS = 16
+_FAR_APART = 256  # bytes
 
 # For one element, in units of one vector operation.
 _GATHER_COST, _TILE_COST = 1.5, 0.45
@@ -184,7 +184,9 @@ class LaneChooser:
             return vectors * (stride / count + stride - 1) * (2 if isinstance(op, Accumulate) else 1)
         if self.can_tile(op, lanes.counter):
             return width * _TILE_COST
-        return width * _GATHER_COST / count + vectors * math.log2(count)
+        # Lanes that go down a column each take a cache line of their own, often in the same few sets.
+        is_far = stride is not None and abs(stride) * op.buffer.type.size > _FAR_APART
+        return width * _GATHER_COST * (1 + is_far) / count + vectors * math.log2(count)
 
     def _trips(self, counter: Value) -> int:
         most = self.intervals.most_trips(counter)
@@ -199,15 +201,7 @@ class LaneChooser:
             return False
         if len(plain_sums(loop)) < len(loop.results) or (_sums_floats(loop) and not loop.interleaved):
             return False
-        written = [op for op in ops if op.buffer in self.affine.written[loop]]
-        ordered = {op.buffer for op in written if not isinstance(op, Accumulate)}
-        groups = accesses.grouped((op for op in written if op.buffer in ordered), self.affine, self.intervals)
-        rivals = ((a, b) for a in groups if a.ops[0].writes for b in groups if b.buffer is a.buffer)
-        pairs = ((a, b) for a, b in rivals if not (a.kind is b.kind is Accumulate))  # additions commute
-        trip = loop.body.params[:1]
-        return len(groups) <= _MOST_GROUPS and not any(
-            dependence.meet_across(a, b, trip, self.intervals) for a, b in pairs
-        )
+        return loop.independent or dependence.trips_are_independent(loop, self.intervals)
 
 
 def _is_plain(op: Op) -> bool:

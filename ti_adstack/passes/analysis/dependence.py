@@ -3,11 +3,14 @@
 import math
 from collections.abc import Collection, Sequence
 
-from ti_adstack.ir.nodes import Value
+from ti_adstack.ir.nodes import Op, Value
+from ti_adstack.ir.ops import Accumulate
+from ti_adstack.passes.analysis import accesses
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.intervals import Interval, Intervals
 
 SAME_ITERATION = (0, 0)
+_MOST_GROUPS = 64  # of accesses, which are compared in pairs
 
 
 def distance(
@@ -63,3 +66,17 @@ def distances(a: Access, b: Access, indices: Sequence[Value], intervals: Interva
 def meet_across(a: Access, b: Access, indices: Sequence[Value], intervals: Intervals) -> bool:
     """Whether different iterations of a loop can touch one element through these accesses."""
     return bool(distances(a, b, indices, intervals))
+
+
+def trips_are_independent(loop: Op, intervals: Intervals) -> bool:
+    """Whether no trip touches what another writes, additions apart, which commute."""
+    affine = intervals.affine
+    written = [op for op in loop.nested() if op.buffer in affine.written[loop]]
+    ordered = {op.buffer for op in written if not isinstance(op, Accumulate)}
+    groups = accesses.grouped((op for op in written if op.buffer in ordered), affine, intervals)
+    return len(groups) <= _MOST_GROUPS and not any(
+        meet_across(a, b, loop.body.params[:1], intervals)
+        for a in groups
+        for b in groups
+        if a.ops[0].writes and b.buffer is a.buffer and not (a.kind is b.kind is Accumulate)
+    )
