@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "launch": LAUNCH,
     "session": {*LAUNCH, "tape"},
     "reporting": {*LAUNCH, "tape", "session"},
+    "interop": {*LAUNCH, "tape", "session"},
     "tools": {*LAUNCH, "tape", "session"},
 }
 TOP = {"__init__", "__main__", "api", "cli"}  # these may import anything

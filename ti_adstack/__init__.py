@@ -1,6 +1,6 @@
 """Right and fast reverse-mode autodiff for stock Taichi."""
 
-from ti_adstack.api import custom_derivative, differentiable, freeze, install, torch_function, uninstall
+from ti_adstack.api import custom_derivative, differentiable, freeze, install, jax_function, torch_function, uninstall
 from ti_adstack.errors import AdstackError, AdstackWarning
 from ti_adstack.reporting.report import Report, report
 from ti_adstack.tools.gradcheck import gradcheck
@@ -14,6 +14,7 @@ __all__ = [
     "freeze",
     "gradcheck",
     "install",
+    "jax_function",
     "report",
     "torch_function",
     "uninstall",

@@ -1,6 +1,5 @@
 """Switching ti_adstack on and off, and the decorators for kernels and functions."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,6 @@ from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import derivatives, hooks, kernels
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.frozen import Frozen
-from ti_adstack.tools.bridged_kernel import BridgedKernel
 
 
 def install(**options: Any) -> None:
@@ -69,22 +67,32 @@ def custom_derivative(function: Any) -> Callable[[Any], Any]:
     return decorate
 
 
-def torch_function(kernel: Any) -> Callable[..., Any]:
-    """Make a differentiable torch function of a kernel over ndarrays.
+def torch_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
+    """Make a differentiable torch function of a kernel over ndarrays, or of a whole simulation on fields.
 
-    The function takes the kernel's arguments, with a tensor for each array, or a shape for an array of zeros. It
-    changes none of them. It returns the arrays that the kernel writes, in the order of the parameters.
+    Of a kernel: it takes the kernel's arguments, with a tensor for each array, or a shape for an array of zeros, and
+    changes none of them. It returns the arrays that the kernel writes, and then what the kernel returns.
+
+    With `inputs` and `outputs`, which are lists of fields and ndarrays: it takes a tensor for each input and then the
+    arguments of `function`, which may launch any kernels, and returns the outputs.
     """
-    bridged = BridgedKernel(kernel)
+    _require("torch", "PyTorch")
+    from ti_adstack.interop.torch_function import TorchFunction
+
+    return TorchFunction(function, inputs, outputs)
+
+
+def jax_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
+    """As `torch_function`, for JAX. The function also takes `rng=`, a key that decides its random draws."""
+    _require("jax", "JAX")
+    from ti_adstack.interop.jax_function import JaxFunction
+
+    return JaxFunction(function, inputs, outputs)
+
+
+def _require(package: str, title: str) -> None:
     try:
-        importlib.import_module("torch")
+        importlib.import_module(package)
     except ImportError as error:
-        fix = "Run `pip install torch`, or install ti_adstack with its extra `torch`."
-        raise AdstackError("torch_function needs PyTorch, which is missing.", calling_line(), fix) from error
-    from ti_adstack.tools import torch_bridge
-
-    @functools.wraps(bridged.kernel.func, updated=())
-    def function(*args: Any, **keywords: Any) -> Any:
-        return torch_bridge.call(bridged, kernels.bind_arguments(bridged.kernel, (*bridged.bound, *args), keywords))
-
-    return function
+        fix = f"Run `pip install {package}`, or install ti_adstack with its extra `{package}`."
+        raise AdstackError(f"{package}_function needs {title}, which is missing.", calling_line(), fix) from error

@@ -5,6 +5,8 @@ import sys
 import traceback
 from typing import NamedTuple
 
+_LIBRARIES = ("taichi", "ti_adstack", "contextlib", "torch", "jax")
+
 
 class Location(NamedTuple):
     """A line of the user's source."""
@@ -21,9 +23,9 @@ class Location(NamedTuple):
 
 
 def calling_line() -> Location | None:
-    """The innermost line on the Python stack that is neither Taichi's nor ours."""
+    """The innermost line on the Python stack that is not ours, Taichi's or a bridged framework's."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("taichi", "ti_adstack", "contextlib"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             return Location(frame.f_code.co_filename, line)
     return None
 

@@ -38,8 +38,8 @@ class Binder:
         self._templates = [k for k, type in enumerate(declared) if isinstance(type, annotations.template)]
         self._has_too_many = sum(map(_count_slots, declared)) > _MOST_ARGUMENTS
 
-    def bind(self, args: tuple) -> tuple[dict[Any, Any], Arrays]:
-        """The number of each parameter and the span of each array, and the arrays."""
+    def numbers(self, args: tuple) -> dict[Any, Any]:
+        """Of the scalar parameters."""
         if self._has_too_many or not all(isinstance(args[k], type) for k, type in self._structs):
             raise OptionError(f"Taichi does not take these arguments for `{self._name}`.", calling_line())
         bindings: dict[Any, Any] = {}
@@ -49,7 +49,11 @@ class Binder:
             except (TypeError, LookupError) as error:
                 reason = f"argument `{param.name}` of `{self._name}` must be an {param.type}: {error}."
                 raise OptionError(reason, calling_line()) from None
-        found = {}
+        return bindings
+
+    def bind(self, args: tuple) -> tuple[dict[Any, Any], Arrays]:
+        """The number of each parameter and the span of each array, and the arrays."""
+        bindings, found = self.numbers(args), {}
         for buffer, get in self._arrays.items():
             array = found[buffer] = arrays.describe(get(args), self._is_cpu)
             bindings[buffer] = array.span

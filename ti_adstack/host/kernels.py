@@ -14,11 +14,13 @@ from taichi.lang.exception import TaichiAssertionError
 from taichi.lang.matrix import MatrixType
 from taichi.lang.snode import SNode
 from taichi.lang.struct import StructType
+from taichi.lang.util import cook_dtype
 from taichi.types import annotations, primitive_types
 from taichi.types.ndarray_type import NdarrayType
 
 from ti_adstack.errors import AdstackError, Location, OptionError
 from ti_adstack.host import arguments, state
+from ti_adstack.ir.types import Type
 
 Getter = Callable[[tuple], Any]
 
@@ -119,6 +121,30 @@ def primal_of(adjoint: Any) -> Any:
 def compiled_for(kernel: Any, args: tuple) -> Any:
     """What Taichi's front end makes of a kernel, for the templates and array types among `args`."""
     return kernel.compiled_kernels[kernel.ensure_compiled(*args)]
+
+
+def compiled_check(kernel: Any, args: tuple) -> Callable[[], bool]:
+    """Tells later whether Taichi still has what it made for these arguments. It drops that when a tree is destroyed."""
+    key = kernel.ensure_compiled(*args)
+    compiled = kernel.compiled_kernels[key]
+    return lambda: kernel.compiled_kernels.get(key) is compiled
+
+
+def check_arguments(kernel: Any, args: tuple) -> None:
+    """Raises Taichi's error for an array whose type, rank or elements are not as declared."""
+    kernel.mapper.extract(args)
+
+
+def numbers_of(annotation: Any) -> tuple[tuple[int, ...], Any] | None:
+    """The shape and the element type of a scalar, a vector or a matrix. None for any other annotation."""
+    if isinstance(annotation, MatrixType):
+        return tuple(annotation.get_shape()), annotation.dtype
+    return ((), annotation) if id(annotation) in primitive_types.type_ids else None
+
+
+def scalar_type(dtype: Any) -> Type:
+    """Of a declared scalar, vector or matrix."""
+    return state.ir_type(cook_dtype(dtype.dtype if isinstance(dtype, MatrixType) else dtype))
 
 
 def takes_mutable_values(kernel: Any) -> bool:

@@ -27,9 +27,11 @@ from ti_adstack.tape.tape import Tape
 class Journal:
     """One serves every round of the same `with` block, so that the commands which refer to it can be run again."""
 
-    def __init__(self, options: Options, registry: Registry, log: Log, where: Location | None) -> None:
+    def __init__(
+        self, options: Options, registry: Registry, log: Log, where: Location | None, tape: Tape | None = None
+    ) -> None:
         self._registry, self._log, self._where = registry, log, where
-        self.tape = Tape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
+        self.tape = tape or Tape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
         self.python = PythonWrites(self.tape, registry.stores)
         self._adjoints: tuple[Any, Counter[Instance], int] = None, Counter(), 0  # of the round with these statistics
         self.begin(None)

@@ -1,6 +1,7 @@
 """Whether we are switched on, with which options, and what is known of each kernel."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ class Session:
     def __init__(self) -> None:
         self.installed: dict[str, Any] | None = None  # the options of `install`
         self.log = Log()
-        self.is_on_trial = False
+        self.is_on_trial = self.is_lent = False
         self._patches = Patches()
         self._registry: Registry | None = None
         self._journal: Journal | None = None  # of the Tape that is open, or on its way down
@@ -70,6 +71,27 @@ class Session:
             if not was_attached:
                 self.detach()
             self.installed, self.log, self._registry, self.is_on_trial = before
+
+    @contextlib.contextmanager
+    def lent_to(self, registry: Registry, options: dict[str, Any]) -> Iterator[None]:
+        """As if installed with these options, for a caller that keeps its own kernels and launches."""
+        self.attach()
+        users, installed = self.registry, self.installed
+        self._registry, self.installed, self.is_lent, launches = registry, options, True, registry.launches
+        try:
+            yield
+        finally:
+            self._registry, self.installed, self.is_lent = users, installed, False
+            if registry.launches is not launches:
+                self.forget_kernels()
+
+    @contextlib.contextmanager
+    def following(self, journal: Journal) -> Iterator[None]:
+        outer, self._journal = self._journal, journal
+        try:
+            yield
+        finally:
+            self._journal = outer
 
     def forget_options(self, kernel: Any = None) -> None:
         """Of one kernel, or of all."""
@@ -139,7 +161,9 @@ class Session:
             if not self.is_attached:
                 state.require_supported_taichi()
                 fields.forget_catalogues()
-            options, seen = self.options_for(kernel), registry.traces.get(compiled)
+            # Its draws must follow the caller's seed, and those of Taichi's own code would not.
+            options = dataclasses.replace(self.options_for(kernel), forward="always")
+            seen = registry.traces.get(compiled)
             instance = registry.instances[compiled, "own"] = Instance(kernel, compiled, options, registry.scratch, seen)
         return instance
 

@@ -4,35 +4,20 @@ import sys
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import taichi as ti
+from programs import F64, Array, dropout, energy, energy_twin, iterate_in_place, multiply
 
 import ti_adstack
 from ti_adstack import torch_function
 
 torch = pytest.importorskip("torch")
-
-F64 = {"default_fp": ti.f64}
-Array = ti.types.ndarray()
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 def leaf(*shape):
     return torch.rand(shape, dtype=torch.float64, generator=torch.manual_seed(sum(shape))).add(0.2).requires_grad_()
-
-
-@ti.kernel
-def multiply(a: Array, b: Array, out: Array, gain: float):
-    for index in ti.grouped(out):
-        out[index] = gain * a[index] * ti.sin(b[index])
-
-
-@ti.kernel
-def iterate_in_place(x: Array, trips: Array, total: Array, count: ti.types.ndarray(ti.i32)):
-    for i in x:
-        for _ in range(trips[i]):
-            x[i] = ti.sin(x[i]) + 0.5 * x[i] ** 2
-        total[None] += x[i] ** 2
-        count[0] += trips[i]
 
 
 @ti.kernel
@@ -42,12 +27,6 @@ def normalise(x: Array, out: Array, total: Array):
         total[None] += ti.exp(x[i])
     for i in x:
         out[i] = out[i] / total[None]
-
-
-@ti.kernel
-def dropout(x: Array, out: Array):
-    for i in x:
-        out[i] = x[i] * ti.random()
 
 
 @pytest.fixture(params=["llvm", "taichi", "not installed"])
@@ -178,8 +157,8 @@ def test_refusals(start):
         assert raised.value.where.file == __file__
         return raised.value.reason
 
-    assert "second derivative" in refusal(lambda: torch.autograd.grad(function(x, x, 3, 1)[0], x, create_graph=True))
-    assert "`gain` of `multiply` is passed by value" in refusal(lambda: function(x, x, 3, leaf()))
+    assert "`gain` of `multiply` has the shape ()" in refusal(lambda: function(x, x, 3, x))
+    assert "tensor on meta" in refusal(lambda: function(x, x.to("meta"), 3, 1))
     assert "`b` of `multiply` is an array" in refusal(lambda: function(x, [1.0, 2.0, 3.0], 3, 1))
     assert "field `weights`" in refusal(lambda: torch_function(weigh)(x, 3))
     result = function(x, x, 3, 1)
@@ -193,8 +172,9 @@ def test_missing_torch_names_the_extra(monkeypatch):
         torch_function(multiply)
 
 
-def test_importing_the_package_leaves_torch_alone():
-    subprocess.run([sys.executable, "-c", "import sys, ti_adstack; sys.exit('torch' in sys.modules)"], check=True)
+def test_importing_the_package_leaves_the_frameworks_alone():
+    check = "import sys, ti_adstack; sys.exit('torch' in sys.modules or 'jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_training_example_learns():
@@ -216,3 +196,69 @@ def test_one_tensor_as_an_input_and_as_what_is_updated(start):
     x = leaf(4)
     torch_function(gate)(x, x).sum().backward()
     torch.testing.assert_close(x.grad, x.sin() + x * x.cos())
+
+
+def test_later_calls_with_other_floats_shapes_and_aliases(each_setting):
+    function = torch_function(multiply)
+    for n, gain, is_shared in [(3, 1.0, True), (3, 2.0, False), (3, -0.5, False), (3, 4, True), (5, 1.5, False)]:
+        a = leaf(n)
+        b = a if is_shared else leaf(2 * n)[::2]
+        results = function(a, b, n, gain), gain * a * b.sin()
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (a, b)) for y in results))
+        torch.testing.assert_close(function(a.detach(), b.detach(), n, gain), results[1])
+
+
+@pytest.mark.parametrize("size", [2, 2**15])
+def test_a_field_that_changes_before_the_backward_pass(start, size):
+    start(F64)
+    ti_adstack.uninstall()
+    gain, x = ti.field(float, size), leaf(size)
+
+    @ti.kernel
+    def scale(x: Array, out: Array):
+        for i in x:
+            out[i] = gain[i] * x[i]
+
+    function, results = torch_function(scale), []
+    for change in (lambda: gain.fill(2), lambda: None, lambda: gain.__setitem__(1, 5), lambda: None):
+        change()
+        results.append(function(x, size))
+    if size > 2:
+        assert len({id(result.grad_fn.kept.constants) for result in results}) == 2
+    gain.from_numpy(np.full(size, 9.0))
+    sum(results).sum().backward()
+    assert x.grad[:2].tolist() == [8, 14]
+    assert np.all(gain.to_numpy() == 9)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_draws_follow_torchs_generator(installed, use_reentrant):
+    function, x = torch_function(dropout), torch.ones(16, requires_grad=True)
+    torch.manual_seed(1)
+    y = checkpoint(lambda v: function(v, v.shape) ** 2, x, use_reentrant=use_reentrant)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * y)
+    torch.manual_seed(1)
+    assert torch.equal(function(x.detach(), 16) ** 2, y)
+    before = torch.get_rng_state()
+    torch_function(multiply)(x, x, 16, 1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_numbers_as_tensors_and_returned_values(each_setting):
+    function, inputs = torch_function(energy), (leaf(4), leaf(), leaf(2))
+    for power in (3, torch.tensor(2), 3):
+        results = function(*inputs, power), energy_twin(*inputs, power)
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y**2, inputs) for y in results))
+
+
+def test_narrow_floats_are_widened(installed):
+    layer, x, function = torch.nn.Linear(3, 3), leaf(3).detach().float(), torch_function(multiply)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            hidden = layer(x)
+            results = function(hidden, x, (np.int64(3),), 2.0), 2 * hidden.float() * x.sin()
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight, retain_graph=True) for y in results))

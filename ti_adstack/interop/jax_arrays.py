@@ -1,0 +1,118 @@
+"""JAX's arrays as a bridge sees them, and the way from a compiled computation back into Python."""
+
+import contextlib
+import ctypes
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from ti_adstack.interop.operations import ONE_AT_A_TIME, is_float
+
+_C = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_FloatMode = ctypes.c_uint64 * 8  # room for any platform's fenv_t
+
+
+class Traced:
+    """The `Framework` of JAX."""
+
+    name = "JAX array"
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, (jax.Array, np.ndarray))
+
+    def as_array(self, value: Any, dtype: str) -> jax.Array:
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
+
+    def zeros(self, shape: Any, dtype: str | None, like: Sequence[jax.Array]) -> jax.ShapeDtypeStruct | None:
+        """They are never made: the result starts as zeros."""
+        try:
+            extents = tuple(map(operator.index, shape if isinstance(shape, tuple) else (shape,)))
+        except TypeError:
+            return None
+        type = dtype or next((array.dtype for array in like if is_float(array)), float)
+        return jax.ShapeDtypeStruct(extents, jax.dtypes.canonicalize_dtype(type)) if min((0, *extents)) == 0 else None
+
+    def is_narrow(self, array: jax.Array) -> bool:
+        return array.dtype == jnp.bfloat16
+
+    def lifted(self, value: Any, dtype: str | None) -> Any:
+        """Floats only, which may be new at every call."""
+        is_exact = dtype and "float" in dtype and jax.dtypes.canonicalize_dtype(dtype) == dtype
+        return np.asarray(value, dtype) if is_exact and isinstance(value, (float, np.floating)) else value
+
+    def constant(self, value: Any) -> Any:
+        if self.is_array(value):
+            return None if isinstance(value, jax.core.Tracer) else value.tolist()
+        return value
+
+
+class _Argument(np.ndarray):
+    """Taichi's front end, and a launch, look for these two on any array."""
+
+    requires_grad = False
+    grad: np.ndarray | None = None
+
+
+class Buffers:
+    """The `Memory` of JAX: numpy's views of XLA's buffers."""
+
+    serves_taichis_adjoint = False
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def packed(self, array: np.ndarray) -> np.ndarray:
+        return np.asarray(array, order="C")
+
+    def assign(self, target: np.ndarray, source: Any) -> None:
+        target[...] = source
+
+    def address(self, array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    def alias(self, array: np.ndarray, has_gradient: bool, gradient: np.ndarray | None = None) -> np.ndarray:
+        alias = array.view(_Argument)
+        alias.requires_grad = has_gradient
+        # A forward pass leaves it alone, unless the kernel names it.
+        alias.grad = np.zeros(array.shape, array.dtype) if has_gradient and gradient is None else gradient
+        return alias
+
+    def on_host(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+
+def callback(function: Callable[[Any, Any], None], results: Any) -> Callable[[Any], Any]:
+    """`function(arrays, results)` fills the results. Both are trees of numpy arrays, which on the CPU are no copies."""
+    mode = _FloatMode()
+    _C.fegetenv(mode)
+
+    def in_place(context: Any, outputs: Any, inputs: Any) -> None:
+        with ONE_AT_A_TIME, _float_mode(mode):
+            function(*jax.tree.map(np.asarray, (inputs, outputs)))
+
+    def through_host(inputs: Any) -> Any:
+        outputs = jax.tree.map(lambda result: np.empty(result.shape, result.dtype), results)
+        in_place(None, outputs, inputs)
+        return outputs
+
+    if jax.default_backend() == "cpu":
+        return buffer_callback(in_place, results, vmap_method="sequential")
+    return lambda inputs: jax.pure_callback(through_host, results, inputs, vmap_method="sequential")
+
+
+@contextlib.contextmanager
+def _float_mode(mode: Any) -> Iterator[None]:
+    """How a thread treats denormal numbers is its own setting. Kernels get that of the thread which traced the call."""
+    xlas = _FloatMode()
+    _C.fegetenv(xlas)
+    _C.fesetenv(mode)
+    try:
+        yield
+    finally:
+        _C.fesetenv(xlas)

@@ -1,0 +1,154 @@
+"""What a framework's side of a bridge and Taichi's side know of each other.
+
+An operation is a pure function from arrays to arrays, with a pullback. The framework allocates every result.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Array = Any  # a tensor or a numpy array; before anything runs, whatever has a `shape`, an `ndim` and a `dtype`
+Seed = Callable[[], int]  # called only if something draws
+
+# Taichi has one Tape and one scratch memory, and both frameworks call from threads of their own.
+ONE_AT_A_TIME = threading.RLock()
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    has_gradient: bool
+
+
+class Needs(NamedTuple):
+    """The positions of the arrays that the pullback reads."""
+
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+class Framework(Protocol):
+    """Its arrays as users pass them, which may be traced."""
+
+    name: str  # of an array, for messages
+
+    def is_array(self, value: Any) -> bool: ...
+
+    def as_array(self, value: Any, dtype: str) -> Array:
+        """Gradients pass through the conversion."""
+
+    def zeros(self, shape: Any, dtype: str | None, like: Sequence[Array]) -> Array | None:
+        """None if `shape` is not one."""
+
+    def is_narrow(self, array: Array) -> bool:
+        """Whether it holds floats that are to be widened before a kernel computes with them."""
+
+    def lifted(self, value: Any, dtype: str | None) -> Any:
+        """A number as an array, if that spares the framework a trace for each value. `dtype` is what a kernel takes."""
+
+    def constant(self, value: Any) -> Any:
+        """With Python's numbers for the framework's. None for an array that is traced or needs a gradient."""
+
+
+class Memory(Protocol):
+    """Its arrays while an operation runs."""
+
+    serves_taichis_adjoint: bool
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array: ...
+
+    def packed(self, array: Array) -> Array:
+        """Row-major. It is a copy only if it has to be."""
+
+    def assign(self, target: Array, source: Any) -> None: ...
+
+    def address(self, array: Array) -> int: ...
+
+    def alias(self, array: Array, has_gradient: bool, gradient: Array | None = None) -> Array:
+        """The same memory, as an argument of a kernel."""
+
+    def on_host(self, array: Array) -> np.ndarray | None:
+        """The same memory, if numpy can reach it."""
+
+
+class Operation(Protocol):
+    """A kernel or a simulation, with all its arguments but the arrays."""
+
+    name: str
+    wanted: Sequence[bool]  # for each input, whether a gradient may be asked for
+    without_gradient: Sequence[int]  # among the results
+
+    @property
+    def key(self) -> Hashable:
+        """Operations with equal keys do the same."""
+
+    @property
+    def outline(self) -> str:
+        """All that decides the shapes and types of the results and the gradients, apart from those of the inputs."""
+
+    @property
+    def may_draw(self) -> bool: ...
+
+    @property
+    def may_keep(self) -> bool:
+        """Whether `run` may return anything for `pull`."""
+
+    @property
+    def may_need(self) -> Needs:
+        """Whatever the shapes and the numbers."""
+
+    def is_by_value(self, position: int) -> bool:
+        """Whether this input may be on the host, whatever the device."""
+
+    def results(self, inputs: Sequence[Array]) -> list[Result]: ...
+
+    def require_gradient(self, position: int) -> None:
+        """Raises if this input can have none. Where `wanted` is a guess, it is called once the truth is known."""
+
+    def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
+        """Fills `outputs`. What it keeps for `pull` is None, or has `nbytes`."""
+
+    def pull(
+        self,
+        memory: Memory,
+        kept: Any,
+        inputs: Sequence[Array | None],
+        outputs: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+        gradients: Sequence[Array | None],
+        layouts: Sequence[tuple[Sequence[int], Any]],
+    ) -> None:
+        """Fills `gradients`, of which there is one for each wanted input. `layouts` has the inputs' shapes and types.
+
+        Cotangents may have any strides, and None stands for zeros.
+        """
+
+
+class Call(NamedTuple):
+    """The arguments of a call apart from its inputs, which are the arrays that the framework follows."""
+
+    args: tuple  # with None in place of each input
+    keywords: dict[str, Any]
+    places: tuple[int | str, ...]  # of the inputs among them
+    zeros: tuple[int, ...] = ()  # the places at which the user gave a shape
+
+    def is_zeros(self, position: int) -> bool:
+        return position < len(self.places) and self.places[position] in self.zeros
+
+
+class Bridge(Protocol):
+    name: str
+
+    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[Call, list[Array]]: ...
+
+    def operation(self, call: Call, inputs: Sequence[Array], wanted: tuple[bool, ...]) -> Operation: ...
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def is_float(array: Array) -> bool:
+    return "float" in str(array.dtype)

@@ -1,0 +1,47 @@
+"""What `torch_function` returns."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ti_adstack.interop import functions, torch_autograd
+
+_held: dict[str, Any] = {}  # arguments that a graph cannot hold, by the strings that stand for them there
+
+
+class TorchFunction(functions.Function):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _call_in_graph(self.handle, _for_graph(args), {k: _for_graph(v) for k, v in keywords.items()})
+        return torch_autograd.call(self.bridge, args, keywords)
+
+
+def _for_graph(value: Any) -> Any:
+    if value is None or isinstance(value, (torch.Tensor, torch.Size, int, float, str)):
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.tolist()
+    if type(value) in (tuple, list):
+        return type(value)([_for_graph(entry) for entry in value])
+    return _hold(value)
+
+
+@torch.compiler.assume_constant_result
+def _hold(value: Any) -> str:
+    handle = f"\0object {id(value)}"
+    _held[handle] = value
+    return handle
+
+
+def _from_graph(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return (tuple if isinstance(value, tuple) else list)(map(_from_graph, value))
+    return _held.get(value, value) if isinstance(value, str) else value
+
+
+@torch.compiler.allow_in_graph
+def _call_in_graph(handle: str, args: tuple, keywords: dict[str, Any]) -> Any:
+    """Dynamo does not look inside. The next stage runs it on tensors without data, and finds the operators."""
+    own = {name: _from_graph(value) for name, value in keywords.items()}
+    return torch_autograd.call(functions.by_handle[handle].bridge, _from_graph(args), own)

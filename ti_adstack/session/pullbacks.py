@@ -1,0 +1,307 @@
+"""Runs a function on a Tape of ours, and hands back its pullback.
+
+A Tape's way down wants memory as the way up left it, and can be taken once. So a pullback keeps a copy of what the
+function touched, which it swaps in while it runs, and what the function overwrote, from which it can run it again.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import taichi as ti
+
+from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
+from ti_adstack.executor.commands import Command, chained, nothing, run_each
+from ti_adstack.host import kernels, state
+from ti_adstack.host.stores import HostStore
+from ti_adstack.ir.nodes import Param
+from ti_adstack.launch.records import Seeds
+from ti_adstack.memory.dense import Direction
+from ti_adstack.memory.parts import BoxSet, Part, Touches
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.spans import Allocate
+from ti_adstack.memory.stores import Store
+from ti_adstack.options import Options
+from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.journal import Journal
+from ti_adstack.session.registry import Registry
+from ti_adstack.tape.steps import Step
+from ti_adstack.tape.tape import Tape
+
+_MOST_SPARES, _MOST_EXTENTS = 1024, 4
+
+
+class LazySeeds(Seeds):
+    """It asks for its seed at the first launch that draws, so a function with no draws uses up no random number."""
+
+    def __init__(self, seed: Callable[[], int]) -> None:
+        self._stream = functools.cache(lambda: Seeds(seed()))
+
+    def next(self) -> dict[Param, int]:
+        return self._stream().next()
+
+
+class _RewindableTape(Tape):
+    """`start` holds the values that the round has read and then overwritten."""
+
+    def __init__(self, budget: int, is_hard: bool, allocate: Allocate) -> None:
+        super().__init__(budget, is_hard, allocate)
+        self.start, self._read = Snapshot(), BoxSet()
+        self._is_following = True
+        self._arrays: dict[Store, Any] = {}  # that it has copies of, kept alive
+
+    def begin(self) -> None:
+        super().begin()
+        self._is_following = True
+
+    @property
+    def nbytes(self) -> int:
+        held = (
+            self._history.nbytes if self._history else self._precedent.statistics.peak_bytes if self._precedent else 0
+        )
+        return held + self.start.nbytes
+
+    def record(self, step: Step) -> None:
+        if self._is_following:  # `start` was filled beforehand, for all the steps of the last round
+            written = {store for earlier in self.steps for store, _, _ in earlier.touches.writes}
+            self.start.copies = [copy for copy in self.start.copies if copy.store in written]
+            kept, self.start, self._read, self._is_following = self.start, Snapshot(), BoxSet(), False
+            self.start.absorb(kept)
+            self._arrays = {store: array for store, array in self._arrays.items() if store in written}
+            self._read.add(part for earlier in self.steps for part in earlier.touches.reads)
+        self._read.add(step.touches.reads)
+        for store, box, _ in step.touches.writes:
+            for piece in () if store.is_gradient else self._read.inside(store, box):
+                self.start.save(store, piece)
+                self._arrays[store] = _array_of(store)
+        super().record(step)
+
+
+class _Copies(NamedTuple):
+    save: Command
+    restore: Command
+    nbytes: int
+
+    @staticmethod
+    def of(parts: Sequence[Part]) -> "_Copies":
+        snapshot = Snapshot()
+        for store, box, _ in parts:
+            snapshot.extend(store, box)
+        size = sum(store.cost(box) for store, box, _ in parts)
+        return _Copies(chained(copy.save for copy in snapshot.copies), chained(snapshot.restoring()), size)
+
+
+class _Extent:
+    """All that some rounds touch, with room for what the user has there while one of their pullbacks runs."""
+
+    def __init__(self, parts: Sequence[Part], journal: Journal) -> None:
+        self.values = [part for part in parts if not part[0].is_gradient]
+        found = BoxSet()
+        for store, box, _ in parts:
+            if gradient := store if store.is_gradient else _gradient_of(store, journal):
+                found.add([(gradient, box if _is_plain(gradient) else gradient.whole, None)])
+        gradients = found.parts()
+        self.clear = chained(_clearing(store, box) for store, box, _ in gradients)
+        self.users_values, self.users_gradients = _Copies.of(self.values), _Copies.of(gradients)
+        self._arrays = [_array_of(store) for store, _, _ in (*parts, *gradients)]
+
+
+def _array_of(store: Any) -> Any:
+    """Stores hold ndarrays weakly."""
+    return store.array and store.array.owner
+
+
+def _gradient_of(store: Any, journal: Journal) -> HostStore | None:
+    if not store.buffer.grad:
+        return None
+    if not store.array:
+        return journal.stores.of(store.buffer.grad)
+    if store.array.is_external:
+        reason = f"the tensor `{store.buffer.name}` needs a gradient, and is not among the inputs of this simulation."
+        raise UnsupportedError(reason, calling_line(), "Give it a field or an ndarray in `inputs`, or detach it.")
+    gradient = store.array.owner.grad
+    return gradient and journal.stores.get(id(gradient.arr))
+
+
+def _is_plain(store: Any) -> bool:
+    return state.device().is_cpu and store.restores_from_spans
+
+
+def _clearing(store: Any, box: Box) -> Command:
+    if _is_plain(store):
+        return store.dense.copy(Direction.CLEAR, box, None)
+    return functools.partial((store.array.owner if store.array else store.buffer.handle.field).fill, 0)
+
+
+class _Recorder:
+    """It serves one pullback at a time. The next one reuses its commands and its memory, if it launches the same."""
+
+    def __init__(self, options: Options, registry: Registry) -> None:
+        self.tape = _RewindableTape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
+        self.journal = Journal(options, registry, dispatcher.log, calling_line(), self.tape)
+        self.log, self.tape_bytes = dispatcher.log, 0
+        self.steps: list[Step] = []
+        self.extent: _Extent | None = None
+        self.end = _Copies(nothing, nothing, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tape_bytes + self.end.nbytes
+
+    def run(self, function: Callable[[], Any], inputs: Sequence[HostStore]) -> None:
+        host_tape, runtime = ti.ad.Tape(), state.runtime()
+        self.journal.begin(host_tape)
+        run_each(copy.save for copy in self.tape.start.copies)
+        host_tape.adstack_journal, runtime.target_tape = self.journal, host_tape
+        try:
+            with dispatcher.following(self.journal):
+                # So that a write from Python to an input cuts its gradient, even before any launch has used it.
+                key = (_Recorder, *inputs)
+                if not self.tape.follow(key):
+                    self.tape.record(Step(Touches(reads=[(store, store.whole, None) for store in inputs]), key=key))
+                function()
+        finally:
+            runtime.target_tape = None
+            del host_tape.adstack_journal
+
+
+class Pullbacks:
+    """Of one function, whose inputs and outputs are fields and ndarrays. It lasts as long as their addresses do."""
+
+    def __init__(self, name: str, inputs: Sequence[HostStore], outputs: Sequence[HostStore]) -> None:
+        self.name, self.inputs, self.outputs = name, inputs, outputs
+        self._users = users = dispatcher.registry
+        self._launches, self._installed = users.launches, dispatcher.installed
+        # Every draw must follow the caller's seed, and those of Taichi's own kernels would not.
+        self._options = {**(dispatcher.installed or {}), "forward": "always"}
+        self.options = Options(**self._options)
+        self._registry = copy.copy(users)
+        self._registry.instances, self._registry.has_gradients = {}, True
+        self._registry.forget_launches()
+        self._spares: list[_Recorder] = []
+        self._extents: dict[tuple, _Extent] = {}
+
+    @property
+    def is_current(self) -> bool:
+        return dispatcher.registry.launches is self._launches and dispatcher.installed == self._installed
+
+    def run(self, function: Callable[[], Any], seed: Callable[[], int]) -> None:
+        """With no pullback, but with the same kernels and draws."""
+        with self.switched_on(seed):
+            function()
+
+    def vjp(self, function: Callable[[], Any], seed: Callable[[], int]) -> "Pullback":
+        """Runs `function`, which leaves the fields as it would without us."""
+        seed = functools.cache(seed)
+        with self.switched_on(seed):
+            while self._spares and self._spares[0].log is not dispatcher.log:
+                del self._spares[0]
+            recorder = self._spares.pop() if self._spares else _Recorder(self.options, self._registry)
+            recorder.run(function, self.inputs)
+            if recorder.journal.failure:
+                raise recorder.journal.failure
+            if recorder.tape.steps != recorder.steps:
+                recorder.steps, extent = list(recorder.tape.steps), self._extent_of(recorder.journal)
+                if extent is not recorder.extent:
+                    recorder.extent, recorder.end = extent, _Copies.of(extent.values)
+            recorder.tape_bytes = recorder.tape.nbytes
+            recorder.end.save()
+        return Pullback(self, recorder, function, seed)
+
+    @contextlib.contextmanager
+    def switched_on(self, seed: Callable[[], int]) -> Iterator[None]:
+        if self._users.runtime is not state.runtime():
+            reason = f"ti.init or ti.reset was called between the forward and backward passes of `{self.name}`."
+            raise AdstackError(reason, calling_line(), "Call backward() first.")
+        self._registry.seeds = LazySeeds(seed)
+        with dispatcher.lent_to(self._registry, self._options), kernels.unobserved():
+            yield
+
+    def take_back(self, recorder: _Recorder) -> None:
+        recorder.journal.begin(None)
+        self._spares.append(recorder)
+        most = min(self.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
+        del self._spares[: -max(most, 1)]
+
+    def _extent_of(self, journal: Journal) -> _Extent:
+        touched = BoxSet()
+        touched.add((store, store.whole, None) for store in self.outputs)
+        for touches in {id(step.touches): step.touches for step in journal.tape.steps}.values():
+            touched.add(part for parts in touches for part in parts)
+        key = tuple(touched.parts())
+        if key not in self._extents:
+            if len(self._extents) >= _MOST_EXTENTS:
+                del self._extents[next(iter(self._extents))]
+            self._extents[key] = _Extent(key, journal)
+        return self._extents[key]
+
+
+class Pullback:
+    """Many may be alive at once, and each may be called many times, whatever has become of the fields."""
+
+    def __init__(
+        self, owner: Pullbacks, recorder: _Recorder, function: Callable[[], Any], seed: Callable[[], int]
+    ) -> None:
+        self._owner, self._recorder, self._function, self._seed = owner, recorder, function, seed
+        self._is_spent, self._is_reusable = False, True
+
+    @property
+    def nbytes(self) -> int:
+        return self._recorder.nbytes
+
+    def __call__(self, give: Callable[[], None], take: Callable[[], None], agrees: Callable[[], Any]) -> None:
+        """`give` writes the gradients of the outputs, and `take` reads those of the inputs. All memory is put back.
+
+        Every call but the first runs the function again. `agrees()` is called before that, and what it returns is
+        called afterwards, to tell whether the outputs are still the same.
+        """
+        with self._swapped_in() as extent:
+            if self._is_spent:
+                self._run_again(agrees())
+            self._is_spent, self._is_reusable, journal = True, False, self._recorder.journal
+            with dispatcher.following(journal):
+                extent.clear()
+                backward, summary = journal.prepare()
+                dispatcher.log.tapes.append(summary)
+                give()
+                backward()
+            take()
+            self._is_reusable = True
+
+    @contextlib.contextmanager
+    def _swapped_in(self) -> Iterator[_Extent]:
+        extent = self._recorder.extent
+        assert extent
+        with self._owner.switched_on(self._seed):
+            if any(store.is_destroyed for store, _, _ in extent.values):
+                reason = f"fields that `{self._owner.name}` used were destroyed before its backward pass."
+                raise AdstackError(reason, calling_line(), "Call backward() first.")
+            extent.users_values.save()
+            extent.users_gradients.save()
+            try:
+                self._recorder.end.restore()
+                yield extent
+            finally:
+                extent.users_values.restore()
+                extent.users_gradients.restore()
+
+    def _run_again(self, still_agrees: Callable[[], bool]) -> None:
+        owner, recorder, was_reusable = self._owner, self._recorder, self._is_reusable
+        self._is_reusable = False
+        run_each(recorder.tape.start.restoring())
+        recorder.run(self._function, owner.inputs)
+        if not still_agrees():
+            raise AdstackError(
+                f"a second backward pass has to run `{owner.name}` again, and that gave other results.",
+                calling_line(),
+                "Keep the Python variables that it reads as they were, or pass them as arguments. "
+                "If it is chaotic, install with deterministic=True.",
+            )
+        self._is_reusable = was_reusable
+
+    def __del__(self) -> None:
+        if self._is_reusable:
+            self._owner.take_back(self._recorder)
