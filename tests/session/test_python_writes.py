@@ -292,7 +292,7 @@ def test_a_last_write_to_the_loss_warns(installed):
     x, loss = field(X), field(0.0)
     with pytest.warns(ti_adstack.AdstackWarning, match="`loss` off from every launch"), ti.ad.Tape(loss):
         couple(x, x, loss)
-        loss[None] += 0.5
+        loss[None] = float(loss[None]) + 0.5
 
 
 def test_a_last_write_to_a_tensor_loss_warns(installed):

@@ -32,7 +32,7 @@ class Instance:
         self.launch_stock = ForwardLauncher(kernel, compiled)
         self.is_ours, self.options, self.device = options is not None, options or Options(), state.device()
         self.name, self.where = kernel.func.__name__, kernels.location_of(kernel)
-        self.is_validated = kernels.is_validated(kernel)
+        self.is_validated, self.is_taichis_own = kernels.is_validated(kernel), kernels.is_taichis_own(kernel)
         self.warn = notices.Warner()
         self.forward_clock, self.backward_clock = Clock(), Clock()
         self.has_run, self.takes_arrays = False, kernels.may_take_arrays(kernel)

@@ -15,6 +15,7 @@ from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.footprint import Footprint, Footprints, Part
 from ti_adstack.passes.analysis.hazards import Hazards, Resolution
+from ti_adstack.passes.analysis.influence import influence
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.analysis.races import Races
 from ti_adstack.passes.analysis.shifts import Offsets, Origin, Shifts, shifted
@@ -95,6 +96,20 @@ class Model:
     @functools.cached_property
     def touched(self) -> frozenset[Buffer]:
         return self.written | self.read
+
+    @functools.cached_property
+    def writes_gradients(self) -> bool:
+        """Whether it writes to any of the user's memory that has a gradient."""
+        return any(buffer.grad and buffer.is_users for buffer in self.written)
+
+    @functools.cached_property
+    def active_reads(self) -> set[Buffer]:
+        """To which its adjoint gives a gradient."""
+        return {op.buffer for op in self.activity.ops if op.buffer and not self.activity.values.isdisjoint(op.results)}
+
+    @functools.cached_property
+    def influence(self) -> dict[Buffer, frozenset[Buffer]]:
+        return influence(self.activity.around)
 
     @functools.cached_property
     def foreign(self) -> Foreign | None:

@@ -36,6 +36,8 @@ class Binder:
         declared = [argument.annotation for argument in kernel.arguments]
         self._structs = [(k, type) for k, type in enumerate(declared) if isinstance(type, StructType)]
         self._templates = [k for k, type in enumerate(declared) if isinstance(type, annotations.template)]
+        self._array_positions = [k for k, type in enumerate(declared) if isinstance(type, NdarrayType)]
+        self._has_floats = any(param.type.is_float for param in trace.scalars)
         self._has_too_many = sum(map(_count_slots, declared)) > _MOST_ARGUMENTS
 
     def numbers(self, args: tuple) -> dict[Any, Any]:
@@ -51,21 +53,35 @@ class Binder:
                 raise OptionError(reason, calling_line()) from None
         return bindings
 
-    def bind(self, args: tuple) -> tuple[dict[Any, Any], Arrays]:
+    def bind(self, args: tuple, borrow: bool = False) -> tuple[dict[Any, Any], Arrays]:
         """The number of each parameter and the span of each array, and the arrays."""
         bindings, found = self.numbers(args), {}
         for buffer, get in self._arrays.items():
-            array = found[buffer] = arrays.describe(get(args), self._is_cpu)
+            array = arrays.with_base(arrays.describe(get(args), self._is_cpu), self._is_cpu)
+            array = found[buffer] = arrays.borrowed(array) if borrow and array.is_external else array
             bindings[buffer] = array.span
             bindings.update(pair for pair in zip(buffer.shape, array.shape, strict=True) if isinstance(pair[0], Param))
         return bindings, found
 
     def held_weakly(self, args: tuple) -> tuple:
-        """Arguments that Taichi's launch takes for these, and that keep no ndarray and no template alive."""
-        held = [weakref.proxy(value) if isinstance(value, ti.Ndarray) else value for value in args]
+        """Arguments that Taichi's launch takes for these, and that keep no array and no template alive."""
+        held = list(args)
+        for position in self._array_positions:
+            held[position] = self._weakly(args[position])
         for position in self._templates:
             held[position] = None
         return tuple(held)
+
+    def templates(self, args: tuple) -> list:
+        return [args[position] for position in self._templates]
+
+    def takes_floats(self, args: tuple) -> bool:
+        return self._has_floats or any(isinstance(args[k], (float, np.floating)) for k in self._templates)
+
+    def _weakly(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return arrays.borrowed(arrays.describe(value, self._is_cpu)).held
+        return weakref.proxy(value)
 
 
 def _count_slots(annotation: Any) -> int:
@@ -151,7 +167,7 @@ def _integer_key(value: Any) -> Hashable:
 
 
 def _float_key(value: Any) -> Hashable:
-    if type(value) not in (float, int) and not isinstance(value, np.number):
+    if type(value) is not int and not isinstance(value, (float, np.number)):
         return _no_key(value)
     return value or ("zero", math.copysign(1, value))
 
@@ -166,7 +182,7 @@ def _template_key(value: Any) -> Hashable:
 
 def _ndarray_key(value: Any) -> Hashable:
     if not isinstance(value, ti.Ndarray):
-        return _no_key(value)
+        return arrays.borrowing_key(value) if type(value) is np.ndarray else _no_key(value)
     return weakref.ref(value), value.grad and weakref.ref(value.grad)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import types
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -13,6 +14,10 @@ from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import state
 from ti_adstack.ir.types import Type
 from ti_adstack.memory.spans import Span
+from ti_adstack.passes.analysis.boxes import Box
+
+# A Tape may reserve addresses for a copy of a whole base, which for a data set on disk could fail.
+_MOST_BASE_BYTES = 2**30
 
 
 class Array(NamedTuple):
@@ -21,6 +26,8 @@ class Array(NamedTuple):
     shape: tuple[int, ...]  # with the axes of the elements
     start: int  # the address on whichever device holds it
     is_direct: bool  # row-major in the host's memory
+    base: "Array | None" = None  # the row-major array that it is a view of
+    is_borrowed: bool = False  # `held` shows the memory of a numpy array, and does not keep that alive
 
     @property
     def owner(self) -> Any:
@@ -68,6 +75,60 @@ def describe(owner: Any, is_cpu: bool) -> Array:
     if not is_packed:
         raise OptionError("Kernels take contiguous arrays only.", fix="Call np.ascontiguousarray() or .contiguous().")
     return Array(owner, (start, tuple(owner.shape), owner.dtype, is_direct), tuple(owner.shape), start, is_direct)
+
+
+def with_base(array: Array, is_cpu: bool) -> Array:
+    base = _base_of(array.owner) if array.is_external and array.is_direct else None
+    return array if base is None else array._replace(base=describe(base, is_cpu))
+
+
+def _base_of(owner: Any) -> Any:
+    """A tensor with a gradient has none here, since the gradient of each view is an array of its own."""
+    if isinstance(owner, np.ndarray):
+        base: Any = owner.base
+        is_plain = isinstance(base, np.ndarray) and base.flags.c_contiguous
+        is_plain = is_plain and (base.flags.writeable or not owner.flags.writeable)
+    else:
+        base = owner._base
+        is_plain = base is not None and base.is_contiguous() and not (owner.requires_grad or base.requires_grad)
+    return base if is_plain and base.dtype == owner.dtype and base.nbytes <= _MOST_BASE_BYTES else None
+
+
+def borrowing_key(owner: np.ndarray) -> Hashable:
+    """The same for arrays for which `borrowed` gives the same. A `TypeError` if it cannot be borrowed."""
+    if not (owner.flags.c_contiguous and owner.flags.writeable):
+        raise TypeError("Taichi copies it, or it cannot be written")
+    base = _base_of(owner)
+    return owner.ctypes.data, owner.shape, owner.dtype, base is not None and (base.ctypes.data, base.shape)
+
+
+def borrowed(array: Array) -> Array:
+    """Of a writable numpy array. What is made from this serves any later array at the same place."""
+    if array.is_borrowed:
+        return array
+    interface = {"data": (array.start, False), "shape": array.shape, "typestr": array.held.dtype.str, "version": 3}
+    held = np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return Array(held, array.key, array.shape, array.start, True, array.base and borrowed(array.base), True)
+
+
+def box_in_base(array: Array, box: Box, size: int) -> Box | None:
+    """The same elements, of `size` bytes each, or for a flat base the range around them. None if they make no box."""
+    assert array.base
+    outer, (offset, misfit) = array.base.shape, divmod(array.start - array.base.start, size)
+    if misfit or not 0 <= offset <= math.prod(outer) - math.prod(array.shape):
+        return None
+    if len(outer) == 1:
+        first = last = 0
+        for (start, end), extent in zip(box, array.shape, strict=True):
+            first, last = first * extent + start, last * extent + end - 1
+        return ((offset + first, offset + last + 1),)
+    axis = len(outer) - len(box)  # that of the base which the view's first axis runs along
+    if not box or axis < 0 or outer[axis + 1 :] != array.shape[1:]:
+        return None
+    corner = [int(i) for i in np.unravel_index(offset, outer)]
+    if any(corner[axis + 1 :]) or corner[axis] + array.shape[0] > outer[axis]:
+        return None
+    return (*((i, i + 1) for i in corner[:axis]), (corner[axis] + box[0][0], corner[axis] + box[0][1]), *box[1:])
 
 
 def gradient_of(owner: Any) -> Any:

@@ -2,28 +2,25 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import taichi as ti
 from taichi import _kernels
 from taichi._snode.snode_tree import SNodeTree
-from taichi.lang._ndarray import NdarrayHostAccessor
 from taichi.lang.argpack import ArgPack
 from taichi.lang.enums import AutodiffMode
-from taichi.lang.field import SNodeHostAccessor
 from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
-from ti_adstack.host import arguments, fields, graphs, kernels, profiler
+from ti_adstack.host import arguments, elements, fields, graphs, kernels, profiler
 from ti_adstack.host.patches import Patches
 
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
 _NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
 
 
-class Listener(Protocol):
+class Listener(elements.Listener, Protocol):
     script: Any  # if it is set, each call goes through `call_in_script`, and it is told of each write
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None: ...
@@ -42,11 +39,6 @@ class Listener(Protocol):
     def launch_adjoint(self, kernel: Any, args: tuple) -> None: ...
 
     def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None: ...
-
-    def read_element(self) -> None: ...
-
-    def write_element(self, key: Hashable, index: tuple[int, ...], value: Any, write: Callable[[], None]) -> None:
-        """`key` is a field's buffer, if any kernel has met it, or the key of an ndarray."""
 
     def fill_needs_launch(self, key: Hashable) -> bool: ...
 
@@ -70,6 +62,7 @@ def attach(listener: Listener, patches: Patches) -> None:
     _attach_to_kernels(listener, patches)
     _attach_to_memory(listener, patches)
     _attach_to_tapes(listener, patches)
+    elements.attach(listener, patches)
     graphs.attach(listener.run_graph, patches)
     profiler.attach(patches)
 
@@ -136,10 +129,6 @@ def _attach_to_memory(listener: Listener, patches: Patches) -> None:
             listener.forget_kernels()
         original(tree)
 
-    patches.replace(SNodeHostAccessor, "setter", _watched_setter(listener, "snode", fields.known_buffer))
-    patches.replace(NdarrayHostAccessor, "setter", _watched_setter(listener, "ndarray", id))
-    for accessor in (SNodeHostAccessor, NdarrayHostAccessor):
-        patches.replace(accessor, "getter", _watched_getter(listener))
     patches.around(ti.Ndarray, "fill", fill)
     patches.around(ti.Ndarray, "_set_grad", set_gradient)
     patches.around(_kernels, "clear_gradients", clear)
@@ -174,34 +163,6 @@ def _restore_modes(called: Sequence[Any], modes: Sequence[Any]) -> None:
 def is_watched(kernel: Any) -> bool:
     """Whether this is a forward kernel that we did not make."""
     return kernel.autodiff_mode in _FORWARD_MODES and not hasattr(kernel, "is_adstack_internal")
-
-
-def _watched_setter(listener: Listener, variable: str, key_of: Callable[[Any], Hashable]) -> property:
-    """Each accessor makes its own setter, perhaps before the hooks are in place. A property goes in front of it."""
-
-    def get(accessor: Any) -> Callable[..., None]:
-        attributes = vars(accessor)
-        setter = attributes["setter"]
-        if "adstack_target" not in attributes:
-            attributes["adstack_target"] = inspect.getclosurevars(setter).nonlocals[variable]
-        key = key_of(attributes["adstack_target"])
-
-        def write(value: Any, *index: int) -> None:
-            if listener.script:
-                listener.script.note_write(lambda: accessor.setter(value, *index), accessor, index, value)
-            listener.write_element(key, index, value, lambda: setter(value, *index))
-
-        return write
-
-    return property(get, lambda accessor, setter: vars(accessor).update(setter=setter))
-
-
-def _watched_getter(listener: Listener) -> property:
-    def get(accessor: Any) -> Callable[..., Any]:
-        listener.read_element()
-        return vars(accessor)["getter"]
-
-    return property(get, lambda accessor, getter: vars(accessor).update(getter=getter))
 
 
 class _BlockFlag:

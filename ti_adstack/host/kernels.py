@@ -184,7 +184,7 @@ def rebuild_return(kernel: Any, numbers: Sequence[Any]) -> Any:
 
 class _ReturnedNumbers:
     def __init__(self, numbers: Iterator[Any]) -> None:
-        self.get_struct_ret_float = lambda _: float(next(numbers))
+        self.get_struct_ret_float = lambda _: number if isinstance(number := next(numbers), float) else float(number)
         self.get_struct_ret_int = self.get_struct_ret_uint = lambda _: int(next(numbers))
 
 

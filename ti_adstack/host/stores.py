@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, copies, fields, storage
+from ti_adstack.host import arrays, contents, copies, fields, storage
 from ti_adstack.host.state import Device
 from ti_adstack.ir.nodes import Buffer, Const, Space
 from ti_adstack.memory.dense import DenseMemory, Direction, row_major
 from ti_adstack.memory.heap import Heap, Lease
+from ti_adstack.memory.parts import Part
 from ti_adstack.memory.spans import Span
 from ti_adstack.memory.stores import Copy, LateRoom, Room, Saved, Store
 from ti_adstack.passes.analysis import boxes
@@ -27,6 +28,8 @@ class HostStore(Store):
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         super().__init__(buffer, WHOLE_STRUCTURE if buffer.space is Space.STRUCTURE else tuple((0, n) for n in shape))
         self.array, self._device = array, stores.device
+        self.key: Hashable = array.key if array else buffer
+        self.is_external = bool(array and array.is_external)
         self._stores = None if array else stores  # with an array, a cycle would outlive its Tape
         self.leaves: dict[int, tuple[Buffer, Any]] = {}  # the tensors with a gradient that show this memory, by id
         self.members: list[Buffer] = []  # fields that share an exponent are one store
@@ -127,6 +130,14 @@ class HostStore(Store):
         """A copy. This and `write` serve what numpy can view, and tensors on any device."""
         return self.view[slices(box)].copy() if self.view is not None else self._tensor[slices(box)].cpu().numpy()
 
+    def contents(self) -> np.ndarray:
+        """A copy of the whole of a field or an array, of any layout and on any device."""
+        if self.view is not None or self.is_external:
+            return self.read(self.whole)
+        values = np.zeros([end for _, end in self.whole], self.buffer.type.numpy)
+        contents.export(self.array.owner if self.array else self.buffer.handle.field, values)
+        return values
+
     def write(self, box: Box, values: np.ndarray) -> None:
         if self.view is not None:
             (self.view if self.view.flags.writeable else arrays.writable(self.view))[slices(box)] = values
@@ -170,6 +181,10 @@ class Stores:
         self.device, self._lasting = device, lasting
         self._shared: dict[Hashable, HostStore] = lasting._shared if lasting else {}
         self._external: dict[Hashable, HostStore] = {}
+        # They hold no memory, and serve every round whose launches borrow the same.
+        self._borrowed: MutableMapping[Hashable, HostStore] = (
+            lasting._borrowed if lasting else weakref.WeakValueDictionary()
+        )
 
     def get(self, key: Hashable) -> HostStore | None:
         return self._shared.get(key) or self._external.get(key)
@@ -185,6 +200,21 @@ class Stores:
             if owner.grad is not None:
                 self.of(buffer.grad, arrays.describe(owner.grad, self.device.is_cpu)).is_gradient = True
         return store
+
+    def part(self, buffer: Buffer, array: arrays.Array | None, box: Box, op: Any) -> Part:
+        """A part of a view is a part of its base, so that all views of one array are one store."""
+        if array is None or not array.is_external or (array.key in self._external and not array.is_borrowed):
+            return self.of(buffer, array), box, op
+        in_base = array.base and arrays.box_in_base(array, box, buffer.type.size)
+        whole = array.base if array.base and in_base else array
+        if whole.is_borrowed:
+            store = self._borrowed.get(whole.key)
+            if store is None:
+                store = self._borrowed[whole.key] = HostStore(buffer, whole, self)
+        else:
+            store = self.of(buffer, whole)
+        store.has_other_views |= whole.key != array.key
+        return store, in_base or box, op
 
     def _add(self, buffer: Buffer, array: arrays.Array | None) -> HostStore:
         store = HostStore(buffer, array, self._lasting or self)

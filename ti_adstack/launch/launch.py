@@ -17,7 +17,8 @@ from ti_adstack.memory.parts import Touches
 class Launch:
     """It is made once for each set of arguments, and holds them only as numbers and addresses.
 
-    One that takes numpy arrays or tensors keeps them alive, and serves one call only.
+    A lasting one only borrows the memory of its numpy arrays, so whoever runs it must hold them. Any other keeps its
+    numpy arrays and tensors alive, and serves one call only.
     """
 
     __slots__ = (
@@ -26,11 +27,15 @@ class Launch:
         "bindings",
         "case",
         "derived",
+        "has_external",
         "instance",
+        "is_fill",
         "is_lasting",
         "is_replayed",
+        "meets_python",
         "scalars",
         "stock_args",
+        "takes_floats",
         "untaped",
     )
 
@@ -38,9 +43,14 @@ class Launch:
         """`is_lasting` promises that no argument can change unseen."""
         instance.capture(args)
         self.instance, self.is_lasting, self.is_replayed = instance, is_lasting, False
-        self.bindings, self.arrays = instance.binder.bind(args)
+        self.bindings, self.arrays = instance.binder.bind(args, borrow=is_lasting)
         self.stock_args = instance.binder.held_weakly(args) if is_lasting else args
         self.case = instance.model(self.arrays, repeatable=False).case(self.bindings)
+        model = self.case.model
+        self.has_external = any(array.is_external for array in self.arrays.values())
+        self.is_fill = instance.is_taichis_own and model.writes_gradients and not model.activity.values
+        self.meets_python = self.has_external or self.is_fill or instance.kernel.return_type is not None
+        self.takes_floats = instance.binder.takes_floats(args)
         self.scalars: ScalarMemory | None = None  # see `with_scalar_gradients`
         self.derived: dict[Hashable, Any] = {}  # what has been worked out from it, such as its commands
         self.untaped: Any = None  # the command that runs it outside a Tape
@@ -95,5 +105,7 @@ class Launch:
     def _locate(self, stores: Stores, with_needs: bool) -> Touches:
         of, array_of, footprint = stores.of, self.array_of, self.case.footprint
         kinds = footprint if with_needs else footprint[:2]
+        if self.has_external:
+            return Touches(*[[stores.part(b, array_of(b), box, op) for b, box, op in parts] for parts in kinds])
         located = {buffer: of(buffer, array_of(buffer)) for buffer in {part[0] for parts in kinds for part in parts}}
         return Touches(*[[(located[buffer], box, op) for buffer, box, op in parts] for parts in kinds])

@@ -30,6 +30,15 @@ class ScalarMemory:
         for cell, gradient in zip(self._seeds, gradients, strict=True):
             cell[0] = gradient
 
+    def add_seed(self, position: int, gradient: float) -> None:
+        with np.errstate(over="ignore"):
+            self._seeds[position] += gradient
+
+    def clear(self) -> None:
+        """Of what a backward pass that raised may have left."""
+        for cell in (*self._seeds, *self._gradients):
+            cell[0] = 0
+
     def take(self) -> list[float]:
         """The gradient of each of `scalars.arguments`. They are zero again afterwards."""
         gradients = [float(cell[0]) for cell in self._gradients]

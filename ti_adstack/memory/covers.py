@@ -1,5 +1,7 @@
 """Exact sets of elements that stay quick however scattered they are."""
 
+from collections.abc import Iterator
+
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 
@@ -39,6 +41,12 @@ class Cover:
         if self._halves:
             return [piece for half in self._halves for piece in half.missing(inner)]
         return boxes.without([inner], self._boxes)
+
+    def __iter__(self) -> Iterator[Box]:
+        """Its boxes, which may overlap."""
+        yield from self._boxes
+        for half in self._halves:
+            yield from half
 
     def holds(self, box: Box) -> bool:
         return boxes.overlap(box, self._bounds) == box and not self.missing(box)

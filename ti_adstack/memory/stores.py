@@ -14,6 +14,8 @@ from ti_adstack.passes.analysis.boxes import Box
 class Store(abc.ABC):
     """A scalar field, an array, or the set of active cells of a sparse tree. `host.stores` makes them."""
 
+    is_external = False  # Python can write to it unseen
+
     def __init__(self, buffer: Buffer, whole: Box) -> None:
         self.buffer, self.whole = buffer, whole
         self.is_structure = buffer.space is Space.STRUCTURE

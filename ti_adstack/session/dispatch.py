@@ -4,22 +4,31 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import annexes, arrays, clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host.elements import Element
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.launch.choice import Choice, choose_unanalysed
 from ti_adstack.launch.launch import Launch
+from ti_adstack.options import Options
 from ti_adstack.session import bare
 from ti_adstack.session.journal import Journal, fields_are_gone
+from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
 from ti_adstack.session.scripts import Script
 from ti_adstack.session.session import Session
 
 _MOST_JOURNALS = 8
+
+
+class _Opener(NamedTuple):
+    """Stands for the first kernel of a Tape on which Python stores a float before any launch."""
+
+    options: Options
 
 
 class Dispatcher(Session):
@@ -58,7 +67,7 @@ class Dispatcher(Session):
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_for(tape, launch)
             if journal:
-                return journal.launch(launch, runtime.grad_replaced)
+                return journal.launch(launch, runtime.grad_replaced, True, args)
         elif journal and journal.written_by_call is not None:
             journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
         return (launch.untaped or self.untaped_command(launch))()
@@ -116,16 +125,31 @@ class Dispatcher(Session):
 
     # Python between launches
 
-    def read_element(self) -> None:
+    def read_element(self) -> Callable[[Element, float], float] | None:
         if self.script:
             self.script.refuse_read("reads a field or an ndarray")
+        runtime = state.runtime()
+        tape = runtime.target_tape
+        # Taichi's check of a gradient runs the calls again with the same numbers.
+        if tape is None or runtime.grad_replaced or tape.grad_checker:
+            return None
+        journal = getattr(tape, "adstack_journal", None)
+        if journal is None and self.installed is None:
+            return None
+        position = journal.position if journal else len(tape.calls)
+        return lambda element, value: floats_of(tape).track_element(element, value, position)
 
-    def write_element(self, key: Hashable, index: tuple[int, ...], value: Any, write: Callable[[], None]) -> None:
-        journal, events = self._journal, self.registry.events
+    def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None:
+        journal, events, tape = self._journal, self.registry.events, state.runtime().target_tape
+        key, index = element.key, element.indices
+        if self.script and has_tracked(tape, [value]):
+            self.script.refuse("stores a float that has a gradient")
+        if element.has_gradient and hasattr(tape, "adstack_floats") and not hasattr(tape, "adstack_journal"):
+            journal = self._journal_of(tape, _Opener(Options(**(self.installed or {}))))
         if not events or events[-1][0] is not key:
             events.append((key, ()))
-        if journal and journal.host_tape is state.runtime().target_tape:
-            return journal.write_element(key, index, state.runtime().grad_replaced, write)
+        if journal and journal.host_tape is tape:
+            return journal.write_element(element, value, state.runtime().grad_replaced, write)
         write()
         if journal:
             journal.note_write_by_call(key, index)
@@ -176,7 +200,7 @@ class Dispatcher(Session):
         is_wanted = instance.is_ours and (not state.runtime().grad_replaced or launch.case.model.leaves_records)
         return self._journal_of(tape, instance if is_wanted else None)
 
-    def _journal_of(self, tape: Any, first: Instance | None) -> Journal | None:
+    def _journal_of(self, tape: Any, first: Instance | _Opener | None) -> Journal | None:
         if first and not hasattr(tape, "adstack_journal"):
             journals, where = self.registry.journals, calling_line()
             journal = journals.pop((first, where), None) or Journal(first.options, self.registry, self.log, where)
@@ -213,6 +237,7 @@ class Dispatcher(Session):
             self._journal = None if outer is journal else outer
 
     def close_tape(self, tape: Any, failed: bool, close: Callable[[], None]) -> None:
+        close_floats(tape)
         if self.script:
             self.script.close_tape(tape)
         if failed and (self.installed is not None or hasattr(tape, "adstack_journal")):
@@ -254,7 +279,9 @@ class Dispatcher(Session):
 
         def run() -> Launch | None:
             call()
-            launch = self.known_launch(kernel, args)
+            launch, tape = self.known_launch(kernel, args), state.runtime().target_tape
+            if launch and has_tracked(tape, (get(args) for get in launch.instance.trace.scalars.values())):
+                script.refuse("passes a float that has a gradient")
             return launch if launch and launch.instance.is_ours else None
 
         script.call(kernel, args, run)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,6 +11,7 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, BudgetError, Location, calling_line
 from ti_adstack.executor.commands import run_each
 from ti_adstack.host import annexes, sparse_copies
+from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Part, Touches
@@ -17,11 +19,13 @@ from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Store
 from ti_adstack.options import Options
 from ti_adstack.session.log import Log, Round
-from ti_adstack.session.python_writes import PythonWrites
+from ti_adstack.session.python.follower import Follower
 from ti_adstack.session.registry import Registry
 from ti_adstack.session.steps import CallStep, LaunchStep, key_of
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
+
+_has_external = operator.attrgetter("has_external")
 
 
 class Journal:
@@ -32,7 +36,7 @@ class Journal:
     ) -> None:
         self._registry, self._log, self._where = registry, log, where
         self.tape = tape or Tape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
-        self.python = PythonWrites(self.tape, registry.stores)
+        self.python = Follower(self.tape, registry.warn)
         self._adjoints: tuple[Any, Counter[Instance], int] = None, Counter(), 0  # of the round with these statistics
         self.begin(None)
 
@@ -41,7 +45,7 @@ class Journal:
         self.host_tape, self.stores = host_tape, Stores(self._registry.device, self._registry.stores)
         self.tape.end()
         self.tape.begin()
-        self.python.begin(self.stores)
+        self.python.begin(host_tape, self.stores)
         self.failure: AdstackError | None = None  # why there can be no backward pass
         self.closed_at: object = None  # its mark among the events, if the backward pass was put off
         self.is_descending = False
@@ -54,7 +58,7 @@ class Journal:
 
     # The way up
 
-    def launch(self, launch: Launch, in_block: bool, is_among_calls: bool = True) -> Any:
+    def launch(self, launch: Launch, in_block: bool, is_among_calls: bool = True, args: tuple = ()) -> Any:
         """A launch in a `grad_replaced` or `no_grad` block has no adjoint of ours."""
         is_differentiated, calls = launch.instance.is_ours and not in_block, len(self._calls)
         if calls - is_among_calls > self._known_calls:
@@ -64,8 +68,10 @@ class Journal:
         if launch.arrays:
             self._arrays += [(array.owner, getattr(array.owner, "grad", None)) for array in launch.arrays.values()]
         try:
+            if launch.meets_python or (launch.takes_floats and self.python.floats):
+                return self.python.launch(launch, args, is_differentiated, in_block, self._carry_out)
             step = self.tape.follow(launch if is_differentiated else (launch,))
-            return (step or self._record(launch, is_differentiated, in_block)).result
+            return (step or self._record(launch, is_differentiated)).result
         except BaseException:
             self.failure = self.failure or _broken_by(launch.instance)
             raise
@@ -75,7 +81,7 @@ class Journal:
         self.catch_up(len(self._calls) - in_block)
         self._frozen_launches += len(launches)
         try:
-            if not in_block and self.tape.follow_all(launches):
+            if not (in_block or any(map(_has_external, launches))) and self.tape.follow_all(launches):
                 return
         except BaseException:
             self.failure = self.failure or _broken_by(launches[0].instance)
@@ -87,19 +93,24 @@ class Journal:
         """Something that cannot be analysed may write to anything. It is the last of Taichi's calls, or inside that."""
         self.catch_up(len(self._calls) - 1)
         self.failure, returned = self.failure or failure, []
-        everything = [(store, store.whole, None) for store in self.python.touched_stores()]
-        self.python.notice(everything, in_block)
+        everything = [(store, store.whole, None) for store in self.python.usage.stores()]
+        self.python.external.notice(everything, in_block)
         self.tape.record(Step(Touches(writes=everything), lambda: returned.append(run())))
-        self.python.shadows.update(everything)
+        self.python.external.shadows.refresh(everything)
         return returned[0]
 
-    def write_element(self, key: Hashable, index: tuple[int, ...], in_block: bool, write: Callable[[], None]) -> None:
+    def write_element(self, element: Element, value: Any, in_block: bool, write: Callable[[], None]) -> None:
         self.catch_up(len(self._calls) - in_block)
-        self.python.element(key, index, in_block, write)
+        self.python.write_element(element, value, in_block, write)
 
     def cross_edge_of_block(self, in_block: bool) -> None:
         self.catch_up(len(self._calls) - in_block)
-        self.python.at_edge_of_block(in_block)
+        self.python.external.at_edge_of_block(in_block)
+
+    @property
+    def position(self) -> int:
+        """How many steps stand for all that has happened so far."""
+        return len(self.tape.steps) + len(self._calls) - self._known_calls
 
     def catch_up(self, count: int) -> None:
         """Give a step to each of Taichi's first `count` calls that lacks one. They have all come to their end."""
@@ -115,28 +126,26 @@ class Journal:
                     CallStep(Touches(), None, functools.partial(self._call_back, key[1], with_records), key)
                 )
 
-    def _record(self, launch: Launch, is_differentiated: bool, in_block: bool) -> Step:
+    def _carry_out(self, launch: Launch, is_differentiated: bool) -> Step:
+        return self.tape.follow(key_of(launch, is_differentiated)) or self._record(launch, is_differentiated)
+
+    def _record(self, launch: Launch, is_differentiated: bool) -> Step:
         instance, history = launch.instance, self.tape.history
         if is_differentiated and "memory_budget" in getattr(instance.kernel, "adstack_options", ()):
             self.tape.adopt_budget(instance.options.budget, instance.options.memory_budget is not None)
         key = key_of(launch, is_differentiated) if launch.is_lasting else None
-        has_external = key is None and any(array.is_external for array in launch.arrays.values())
-        if has_external:  # what Python has written to them may start the checkpoints
-            self.python.before_launch(launch.touches(self.stores, is_differentiated), in_block, instance.warn)
         launch = launch.replayed() if history.segments else launch
         touches = launch.touches(self.stores, is_differentiated)
-        if has_external:
-            touches = self.python.watch(touches)
+        if launch.has_external:
+            touches = touches._replace(writes=self.python.external.shadows.widened(touches.writes))
         self.tape.record(step := LaunchStep(launch, touches, is_differentiated, key, self._registry, self._log))
-        if has_external:
-            self.python.after_launch(touches)
         return step
 
     # Trees that are destroyed
 
     def look_for_lost_fields(self, in_block: bool) -> None:
         """A tree is about to be destroyed, or has been. A block may do that to its own temporaries, as solvers do."""
-        lost = {store for store in self.python.touched_stores() if store.is_destroyed} - self._lost
+        lost = {store for store in self.python.usage.stores() if store.is_destroyed} - self._lost
         if not lost or self.is_descending:
             return
         self._lost |= lost
@@ -179,7 +188,7 @@ class Journal:
         if self.failure:
             raise self.failure
         self.catch_up(len(self._calls))
-        self.python.at_end(self._registry.warn)
+        self.python.before_descent()
         backward, statistics = self.tape.vjp()
         is_repeat, steps = statistics is self._adjoints[0], self.tape.steps
         if not is_repeat:
@@ -213,7 +222,7 @@ class Journal:
             annexes.empty()
             sparse_copies.clear_inactive_gradients()
         self._log.launches.update(self._adjoints[1])
-        self.python.cuts.give_back(self.tape.steps, self._registry.warn)
+        self.python.after_descent()
 
     def _call_back(self, position: int, with_records: list[LaunchStep]) -> None:
         """Taichi's own adjoints and the user's `grad_for` functions. What those write stays."""

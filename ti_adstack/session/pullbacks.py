@@ -27,6 +27,7 @@ from ti_adstack.options import Options
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.journal import Journal
+from ti_adstack.session.python.follower import close_floats
 from ti_adstack.session.registry import Registry
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
@@ -142,6 +143,7 @@ class _Recorder:
     def __init__(self, options: Options, registry: Registry) -> None:
         self.tape = _RewindableTape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
         self.journal = Journal(options, registry, dispatcher.log, calling_line(), self.tape)
+        self.journal.python.every_write_cuts = True  # the function would write the same over any other inputs
         self.log, self.tape_bytes = dispatcher.log, 0
         self.steps: list[Step] = []
         self.extent: _Extent | None = None
@@ -165,6 +167,7 @@ class _Recorder:
                 function()
         finally:
             runtime.target_tape = None
+            close_floats(host_tape)
             del host_tape.adstack_journal
 
 
@@ -180,6 +183,7 @@ class Pullbacks:
         self.options = Options(**self._options)
         self._registry = copy.copy(users)
         self._registry.instances, self._registry.has_gradients = {}, True
+        self._registry.borrows_arrays = False  # a recorder copies what the last round used, before the next begins
         self._registry.forget_launches()
         self._spares: list[_Recorder] = []
         self._extents: dict[tuple, _Extent] = {}

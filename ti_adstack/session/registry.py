@@ -45,6 +45,7 @@ class Registry:
         self.scratch = Scratch(storage.allocator(self.device), storage.allocator(self.device, zeroed=True))
         self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
         self.events, self.pending, self.warn = Events(), Pending(), Warner()
+        self.borrows_arrays = True  # launches with numpy arrays may last
         self.has_gradients = False  # once any field or array of the program is known to have one
         # Both by the kernel that Taichi's front end built. None stands for a kernel that is not watched.
         self.instances: dict[Any, Instance | None] = {}

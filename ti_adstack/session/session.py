@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.host import fields, frontend, hooks, kernels, state
@@ -41,7 +43,7 @@ class Session:
 
     def detach(self) -> None:
         """An open Tape is seen through to its end first."""
-        self._detach_after_tape = self._journal is not None
+        self._detach_after_tape = self._journal is not None or hasattr(state.runtime().target_tape, "adstack_floats")
         if not self._detach_after_tape:
             self._patches.undo()
             self.installed = self._registry = None
@@ -182,7 +184,8 @@ class Session:
 
     def launch_of(self, instance: Instance, args: tuple) -> Launch:
         kernel, registry = instance.kernel, self.registry
-        if self.is_on_trial or instance.is_validated:
+        holds_arrays = not registry.borrows_arrays and any(isinstance(arg, np.ndarray) for arg in args)
+        if self.is_on_trial or instance.is_validated or holds_arrays:
             return Launch(instance, args)
         known = registry.launches.get(kernel) or registry.launches.setdefault(kernel, KnownLaunches(kernel))
         try:

@@ -35,6 +35,9 @@ class LaunchStep(Step):
         # Gradients are not the same on the way down, and an array argument may turn out to be one.
         self.can_replay = not launch.case.model.foreign and not any(store.is_gradient for store, _, _ in touches.reads)
         self.opens_group = not is_differentiated and self.serves_bare_calls
+        self.sets_input = False  # it is a fill that cuts no gradient, unless a launch writes the same memory
+        # Its adjoint is left out. So it is for a kernel that only returns floats, until one of those is used.
+        self.is_idle = launch.scalars is not None and not launch.case.model.writes_gradients
         self.recorded = NOTHING
         self._backward: Backward | None = None
 
@@ -58,7 +61,7 @@ class LaunchStep(Step):
             command = functools.partial(self._run_recording, recorder, is_replay)
         else:
             command, copies = forward.saving(launch, parts, heap, is_replay)
-        if not self.is_differentiated:
+        if self.is_idle or not self.is_differentiated:
             self._log.note_forward(launch.instance, forward.choice)
         return [*(copy.save for copy in copies), command], copies
 
@@ -86,7 +89,8 @@ class LaunchStep(Step):
         self.recorded = self.recorded.dropped()
 
     def plan_adjoint(self, stack_budget: int | None) -> None:
-        if self.is_differentiated:
+        self._backward = None
+        if self.is_differentiated and not self.is_idle:
             budget = self.launch.instance.options.budget
             self._backward = backward = Backward.of(self.launch, self._forward, min(budget, stack_budget or budget))
             self.stack_bytes, self.counts_trips = backward.stack_bytes, backward.counts_trips

@@ -106,13 +106,15 @@ class Descent:
 
     def _unwind(self, entries: Sequence[Entry]) -> Iterator[Command]:
         for entry in reversed(entries):
+            if entry.step.before_adjoint:
+                yield entry.step.before_adjoint
             if not entry.log:
                 yield from entry.step.backward()
                 continue
-            early = {store for store, _, _ in entry.touches.needs_on_entry}
-            yield from restoring(copy for copy in entry.log if copy.store in early)
+            early, late = entry.split_log()
+            yield from restoring(early)
             yield from entry.step.backward()
-            yield from restoring(copy for copy in entry.log if copy.store not in early)
+            yield from restoring(late)
             entry.log = ()
 
     def _segment(self, segment: Segment, stretch: Stretch | None) -> Iterator[Command]:

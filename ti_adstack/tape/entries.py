@@ -6,7 +6,12 @@ from ti_adstack.executor.commands import Command
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import BoxSet, Covers, Part
 from ti_adstack.memory.stores import Copy, restoring
+from ti_adstack.passes.analysis import boxes
 from ti_adstack.tape.steps import Step
+
+
+def _meets(copy: Copy, parts: Sequence[Part]) -> bool:
+    return any(store is copy.store and boxes.overlap(box, copy.box) is not None for store, box, _ in parts)
 
 
 class Entry:
@@ -45,6 +50,17 @@ class Entry:
             needed.add(part for part in parts if part[0] in in_part)
         needed.add(on_exit)
         return parts, size
+
+    def split_log(self) -> tuple[list[Copy], list[Copy]]:
+        """What goes back before its adjoint, and what after. One store may be several arguments, as two rows are."""
+        _, _, on_entry, on_exit = self.touches
+        stores, early, late = {store for store, _, _ in on_entry}, list[Copy](), list[Copy]()
+        for copy in self.log:
+            is_early = copy.store in stores and not (
+                copy.store.has_other_views and not _meets(copy, on_entry) and _meets(copy, on_exit)
+            )
+            (early if is_early else late).append(copy)
+        return early, late
 
     def set_aside_lasting(self, rolled_back: Covers) -> None:
         """What is never rolled back is read only after its last write, as a time axis is, or not at all.

@@ -20,6 +20,7 @@ class Step:
     stack_bytes = 0  # that its adjoint takes
     # The records of one that opens a group serve the adjoint of the one that closes it, so no checkpoint parts them.
     opens_group = closes_group = False
+    before_adjoint: Command | None = None  # runs when the way down has come this far
     counts_trips = False  # `stack_bytes` is known only when the way down gets there
 
     def __init__(

@@ -103,6 +103,15 @@ class Tape:
             heap.inherit(())
         return self._history
 
+    def revise(self) -> None:
+        """The adjoint of a step is about to change, so the last round's backward pass will not do."""
+        _ = self.history
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the steps so far are all those of the last round."""
+        return bool(self._precedent and len(self.steps) == len(self._precedent.steps))
+
     def adopt_budget(self, budget: int, is_hard: bool) -> None:
         """It has no effect once something has been saved."""
         if not self.history.nbytes:
@@ -128,7 +137,7 @@ class Tape:
         The function turns the gradients of the outputs, as it finds them in memory, into those of the inputs. It leaves
         all other memory as it found it, even if it raises. It can be called once.
         """
-        if (precedent := self._precedent) and len(self.steps) == len(precedent.steps):
+        if (precedent := self._precedent) and self.is_repeat:
             return functools.partial(self._descend, precedent.backward, precedent.finals), precedent.statistics
         history = self.history
         spans, history.heap.given = history.heap.given, None

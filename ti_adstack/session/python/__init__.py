@@ -1,0 +1,1 @@
+"""What Python does between the launches of a Tape. `follower.py` is the way in."""

@@ -1,0 +1,280 @@
+"""Applies the rules for Python between launches to the rounds of one Tape."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ti_adstack.compile.notices import Warner
+from ti_adstack.compile.scalars import Scalars
+from ti_adstack.errors import calling_line
+from ti_adstack.executor.commands import Command, nothing
+from ti_adstack.host import elements
+from ti_adstack.host.elements import Element
+from ti_adstack.host.stores import Stores
+from ti_adstack.launch.launch import Launch
+from ti_adstack.memory.parts import Part, Touches
+from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
+from ti_adstack.session.python.cuts import Cut, Cuts
+from ti_adstack.session.python.external import ExternalWrites
+from ti_adstack.session.python.floats import Node, Tracked, plain
+from ti_adstack.session.python.round_trips import RoundTrips
+from ti_adstack.session.python.scalars import Floats, Result, with_gradients
+from ti_adstack.session.python.usage import Usage
+from ti_adstack.session.steps import LaunchStep
+from ti_adstack.tape.steps import Step
+from ti_adstack.tape.tape import Tape
+
+_ON_PURPOSE = "If none is meant, say so with float()."
+
+
+def floats_of(host_tape: Any) -> Floats:
+    if "adstack_floats" not in vars(host_tape):
+        host_tape.adstack_floats = floats = Floats()
+        weakref.finalize(host_tape, floats.ledger.clear).atexit = False
+    return host_tape.adstack_floats
+
+
+def close_floats(host_tape: Any) -> None:
+    if floats := getattr(host_tape, "adstack_floats", None):
+        floats.close()
+
+
+def has_tracked(host_tape: Any, values: Iterable[Any]) -> bool:
+    floats = getattr(host_tape, "adstack_floats", None)
+    return floats is not None and any(map(floats.ledger.holds, values))
+
+
+class Follower:
+    """The commands of its steps serve later rounds too, so they find the round's own data by their position.
+
+    Nothing in a block carries a gradient or cuts one, since its `grad_for` looks after those.
+    """
+
+    def __init__(self, tape: Tape, warn: Warner) -> None:
+        self._tape, self._warn = tape, warn
+        self._host_tape: Any = None
+        self.every_write_cuts = False  # even one of the value that is there already
+
+    def begin(self, host_tape: Any, stores: Stores) -> None:
+        if self.floats:
+            vars(self._host_tape).pop("adstack_floats").ledger.clear()
+        self._host_tape, self._stores, self.usage = host_tape, stores, Usage(self._tape)
+        self.external = ExternalWrites(stores, self.usage, self._record)
+        self._cuts, self._round_trips = Cuts(stores), RoundTrips(self._warn)
+        self._write: Command = nothing
+        self._held: list[tuple] = []  # the arguments whose memory the launches have borrowed
+        self._loss: Hashable = None
+
+    @property
+    def floats(self) -> Floats | None:
+        return getattr(self._host_tape, "adstack_floats", None)
+
+    @property
+    def loss(self) -> Hashable:
+        """The key of its store, if it is a field or an ndarray."""
+        if self._loss is None and not hasattr(self._host_tape.loss, "data_ptr"):
+            self._loss = elements.key_of(self._host_tape.loss)
+        return self._loss
+
+    # Launches
+
+    def launch(
+        self, launch: Launch, args: tuple, is_differentiated: bool, in_block: bool, carry_out: Callable[..., Any]
+    ) -> Any:
+        """`carry_out` puts a launch on the Tape, and gives its step."""
+        values, obstacle = list[Tracked](), None
+        has_results = is_differentiated and self._returns_gradients(launch, args)
+        if is_differentiated and (has_results or self.floats):
+            launch, values, obstacle = self._with_scalars(launch, args, has_results)
+        if launch.has_external:
+            self._held.append(args)
+            self.external.before_launch(launch.touches(self._stores, is_differentiated), in_block, self._warn)
+        is_fill = is_differentiated and launch.is_fill and not self.every_write_cuts
+        is_first, old_values = self._before_fill(launch) if is_fill else (False, None)
+        position, step = len(self._tape.steps), carry_out(launch, is_differentiated)
+        if launch.has_external:
+            self.external.after_launch(step)
+            if is_differentiated:
+                self._round_trips.note_launch(step)
+        if is_fill:
+            self._after_fill(step, args, is_first, old_values)
+        if values:
+            floats_of(self._host_tape).note_arguments(position, launch, values)
+            self._pause_at(position)
+            for value in values:
+                self._claim(value)
+        if has_results:
+            return floats_of(self._host_tape).track_results(launch, step.result, position + 1, obstacle)
+        return step.result
+
+    def _returns_gradients(self, launch: Launch, args: tuple) -> bool:
+        model = launch.case.model
+        returned = [buffer for buffer in model.lowered.returned if buffer.type.is_float]
+        if not returned or self._host_tape.grad_checker:  # whose check runs the calls again with the same numbers
+            return False
+        if model.foreign or any(source.grad for buffer in returned for source in model.influence.get(buffer, ())):
+            return True
+        return has_tracked(self._host_tape, (get(args) for get in launch.instance.trace.scalars.values()))
+
+    def _with_scalars(self, launch: Launch, args: tuple, has_results: bool) -> tuple[Launch, list[Tracked], str | None]:
+        """The form of the launch that gives them gradients, its tracked arguments, and what stands in the way."""
+        instance, floats, given = launch.instance, self.floats, dict[Any, Any]()
+        if floats and args:
+            is_active = has_results or launch.case.model.writes_gradients
+            for param, get in instance.trace.scalars.items() if is_active else ():
+                if floats.ledger.holds(value := get(args)):
+                    given[param] = value
+                elif param.type.is_float:
+                    self._check_stray(floats.strays.source_of(launch.bindings[param]))
+            for value in instance.binder.templates(args) if is_active else ():
+                if floats.ledger.holds(value):
+                    reason = f"`{instance.name}` takes a float with a gradient as a template, which cuts the gradient."
+                    self._warn(reason, calling_line(), f"Declare the argument as a float. {_ON_PURPOSE}")
+                elif isinstance(value, (float, np.floating)):
+                    self._check_stray(floats.strays.source_of(float(plain(value))))
+            for value in args if is_active and launch.has_external else ():
+                if isinstance(value, np.ndarray):
+                    self._check_stray(floats.strays.source_in(value))
+        if not (given or has_results):
+            return launch, [], None
+        launch, obstacle = with_gradients(launch, Scalars(tuple(given), has_results))
+        if obstacle and given:
+            self._warn(
+                f"no gradient passes through a float argument here, since {obstacle}.", calling_line(), _ON_PURPOSE
+            )
+        return launch, [] if obstacle else list(given.values()), obstacle
+
+    def _before_fill(self, launch: Launch) -> tuple[bool, list[np.ndarray] | None]:
+        """Whether nothing has used its memory yet, and what that holds if only the values can tell."""
+        usage, floats = self.usage, self.floats
+        stores: list[Any] = [part[0] for part in launch.touches(self._stores, True).writes]
+        if any(
+            store.is_sparse or usage.is_computed(store) or (floats and store.key in floats.stored) for store in stores
+        ):
+            return False, None
+        if not any(usage.steps_on(store) or (floats and store.key in floats.read) for store in stores):
+            return True, None
+        return False, [store.contents() for store in stores]
+
+    def _after_fill(self, step: LaunchStep, args: tuple, is_first: bool, old_values: list[np.ndarray] | None) -> None:
+        new_values = (part[0].contents() for part in step.touches.writes)  # type: ignore[attr-defined]
+        is_same = old_values is not None and all(map(np.array_equal, old_values, new_values))
+        if step.sets_input != (is_first or is_same):
+            self._tape.revise()
+            step.sets_input, step.is_idle = is_first or is_same, False
+        if not is_same:
+            self._round_trips.note_fill(step, args, len(self._tape.steps))
+
+    # Floats
+
+    def _claim(self, value: Tracked) -> None:
+        """It flows into the step that is the last on the Tape."""
+        for node in value.ledger.claim(value.node):
+            self._pause_at(node.position)
+            if not isinstance(origin := node.origin, Result):
+                continue
+            if origin.obstacle:
+                reason = f"no gradient passes back to the float that {origin.where} got, since {origin.obstacle}."
+                self._warn(reason, calling_line(), _ON_PURPOSE)
+            elif isinstance(step := self._tape.steps[node.position - 1], LaunchStep) and step.is_idle:
+                self._tape.revise()
+                step.is_idle = False
+
+    def _pause_at(self, position: int) -> None:
+        if position and self._tape.steps[position - 1].before_adjoint is None:
+            self._tape.revise()
+            self._tape.steps[position - 1].before_adjoint = functools.partial(self._unwind, position)
+
+    def _unwind(self, position: int) -> None:
+        if floats := self.floats:
+            floats.unwind(position)
+
+    def _check_stray(self, node: Node | None) -> None:
+        """A parameter that is logged, and passed as the plain number that it was set to, has lost nothing."""
+        origin = node and node.origin
+        if isinstance(origin, Element):
+            store = self._stores.get(origin.key)
+            node = node if store and self.usage.is_computed(store) else None
+        if node:
+            source = f" that {origin.where} got" if isinstance(origin, Result) else ""
+            reason = (
+                f"this number was made from a float with a gradient{source}, by `math` or in an array, which cuts it."
+            )
+            self._warn(reason, calling_line(), f"Use operators, or numpy's functions of one number. {_ON_PURPOSE}")
+
+    # Elements
+
+    def write_element(self, element: Element, value: Any, in_block: bool, write: Command) -> None:
+        key, floats = element.key, self.floats
+        store, writes = self._stores.get(key), list[Part]()
+        if store:
+            box, cover, structure = store.element(element.indices), self.usage.touched(store), store.buffer.structure
+            if structure and self.usage.steps_on(self._stores.of(structure)):
+                writes = [(self._stores.of(structure), ACTIVE_CELLS, None), (store, box, None)]
+            elif cover and cover.holds(box):
+                writes = [(store, box, None)]
+        tracked = value if floats and floats.ledger.holds(value) else None
+        is_cut = element.has_gradient and not in_block and (tracked is not None or self._is_cut(element, value))
+        if (
+            floats
+            and element.has_gradient
+            and not in_block
+            and tracked is None
+            and isinstance(value, (float, np.floating))
+        ):
+            self._check_stray(floats.strays.source_of(float(plain(value))))
+        if not (writes or is_cut):
+            return write()
+        position = len(self._tape.steps)
+        if is_cut:
+            self._cuts.by_position[position] = Cut(element, store, tracked, calling_line())
+        adjoint = functools.partial(self._take, position) if is_cut else None
+        self._record(writes, write, adjoint, (Cut, is_cut, *writes))
+        if floats and is_cut and tracked is not None:
+            floats.stored.setdefault(key, set()).add(element.indices)
+            self._claim(tracked)
+
+    def _is_cut(self, element: Element, value: Any) -> bool:
+        """Of a plain number: whether the element was in use, and this is more than the value that it holds already."""
+        key, floats = element.key, self.floats
+        store = self._stores.get(key)
+        if self.every_write_cuts or (floats and element.indices in floats.stored.get(key, ())):
+            return True
+        if store and self.usage.is_computed(store, store.element(element.indices)):
+            return True
+        cover = store and self.usage.touched(store)
+        is_used: Any = store and cover and cover.holds(store.element(element.indices))
+        is_used = is_used or key == self.loss or (floats and element.indices in floats.read.get(key, ()))
+        return bool(is_used) and not (isinstance(value, (int, float, np.number)) and element.holds(plain(value)))
+
+    def _take(self, position: int) -> None:
+        self._cuts.take(position)
+
+    def _record(self, writes: Sequence[Part], write: Command, adjoint: Command | None, key: Hashable) -> None:
+        self._write = write
+        if key is None or not self._tape.follow(key):
+            self._tape.record(Step(Touches(writes=writes), lambda: self._write(), adjoint, key))
+        self._write = nothing
+
+    def has_touched(self, key: Hashable) -> bool:
+        store, floats = self._stores.get(key), self.floats
+        return bool((store and self.usage.steps_on(store)) or (floats and (key in floats.read or key in floats.stored)))
+
+    # The way down
+
+    def before_descent(self) -> None:
+        """A fill sets an input only if no launch on the whole Tape writes the same memory."""
+        steps = self._tape.steps
+        self.external.at_end(self._warn)
+        for step in () if self._tape.is_repeat else steps:
+            if isinstance(step, LaunchStep) and step.sets_input:
+                step.is_idle = not any(self.usage.is_computed(part[0]) for part in step.touches.writes)
+        self._round_trips.at_end(steps, self._stores.get(self.loss))
+        self._cuts.warn_of_cut_loss(self.loss, steps, self._warn)
+
+    def after_descent(self) -> None:
+        self._unwind(0)
+        self._cuts.give_back(self._tape.steps, self._warn)
