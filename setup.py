@@ -29,7 +29,9 @@ LANE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 NEUTRAL_TARGET = "--target=wasm64"
 
 # Module name -> its source file and its own flags.
-MODULES = {name: [f"{SOURCES / name}.cpp"] for name in ("scatter", "pool", "commands", "copies", "builtins")} | {
+MODULES = {
+    name: [f"{SOURCES / name}.cpp"] for name in ("scatter", "pool", "commands", "copies", "sparse", "builtins")
+} | {
     f"{name}_{tag}x{lanes}": [
         f"{SOURCES / name}.cpp",
         NEUTRAL_TARGET,

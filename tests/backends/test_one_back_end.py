@@ -5,10 +5,9 @@ import taichi as ti
 from numpy.testing import assert_array_equal
 
 
-def test_a_sparse_field_that_only_the_forward_pass_touches(installed):
+def test_a_field_of_halves_that_only_the_forward_pass_touches(installed):
     x, w = ti.field(ti.f32, 256), ti.field(ti.f32, (256, 2), needs_grad=True)
-    loss, picks = ti.field(ti.f32, (), needs_grad=True), ti.field(ti.i32)
-    ti.root.pointer(ti.i, 1).dense(ti.i, 256).place(picks)
+    loss, picks = ti.field(ti.f32, (), needs_grad=True), ti.field(ti.f16, 256)
     x.from_numpy(np.linspace(0, 9, 256, dtype=np.float32))
 
     @ti.kernel
@@ -20,4 +19,4 @@ def test_a_sparse_field_that_only_the_forward_pass_touches(installed):
 
     with ti.ad.Tape(loss):
         pick()
-    assert_array_equal(w.grad.to_numpy(), np.eye(2)[picks.to_numpy()])
+    assert_array_equal(w.grad.to_numpy(), np.eye(2)[picks.to_numpy().astype(int)])

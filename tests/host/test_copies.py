@@ -28,6 +28,12 @@ def on_device(monkeypatch):
     monkeypatch.setattr(storage, "is_on_host", lambda: False)
 
 
+@pytest.fixture(params=["by machine code", "by Taichi's kernels"])
+def each_way(request):
+    if request.param != "by machine code":
+        request.getfixturevalue("on_device")
+
+
 def buffer_of(field):
     state.runtime().materialize()
     return fields.buffers_of(field)[0]
@@ -139,7 +145,7 @@ def test_elements_that_were_saved_with_their_indices(kind, on_device):
     assert x.to_numpy().tolist() == [[3, 0], [0, 0], [0, 1]]
 
 
-def test_sparse_values_are_compact_and_activate_nothing_for_a_zero(on_device):
+def test_sparse_values_are_compact_and_activate_nothing_for_a_zero(each_way):
     x = ti.field(ti.f32)
     blocks = ti.root.pointer(ti.ij, 64)
     blocks.pointer(ti.ij, 64).dense(ti.ij, 4).place(x, offset=(-256, 0))
@@ -154,7 +160,7 @@ def test_sparse_values_are_compact_and_activate_nothing_for_a_zero(on_device):
     assert active_cells(blocks) == [(0, 0), (1, 62), (3, 2), (20, 35)]
 
 
-def test_bitmasked_cells_read_as_they_did():
+def test_bitmasked_cells_read_as_they_did(each_way):
     x = ti.field(ti.f16)
     cells = ti.root.pointer(ti.j, 2).bitmasked(ti.ij, 2)
     cells.place(x)
@@ -171,7 +177,7 @@ def test_bitmasked_cells_read_as_they_did():
     assert (x[0, 1], x[1, 0], x[1, 1], x[1, 3]) == (1, 7, 0, 0)
 
 
-def test_structure_keeps_what_stays_active_and_frees_the_rest(on_device, capfd):
+def test_structure_keeps_what_stays_active_and_frees_the_rest(each_way, capfd):
     x = ti.field(ti.f32)
     outer = ti.root.dense(ti.i, 2).pointer(ti.i, 2)
     inner = outer.pointer(ti.i, 4)
@@ -192,7 +198,7 @@ def test_structure_keeps_what_stays_active_and_frees_the_rest(on_device, capfd):
 
 
 @pytest.mark.parametrize("rows", [(), (2,)])
-def test_dynamic_lists_shrink_and_grow(rows):
+def test_dynamic_lists_shrink_and_grow(rows, each_way):
     x = ti.field(ti.f32)
     holder = ti.root.pointer(ti.i, 4) if rows else ti.root
     lists = holder.dynamic(ti.j if rows else ti.i, 64, chunk_size=4)

@@ -262,19 +262,18 @@ def test_wrong_requests_are_named(installed):
 
 def test_a_fallback_gives_its_reason(start):
     start()
-    y, x = field(), ti.field(ti.f32, needs_grad=True)
-    ti.root.pointer(ti.i, 2).dense(ti.i, N // 2).place(x, x.grad)
+    y, x = field(), ti.field(ti.f16, N, needs_grad=True)
 
     @ti.kernel
-    def sparse():
+    def halves():
         for i in x:
             y[i] = x[i] ** 2
 
-    report = ti_adstack.report(sparse)
+    report = ti_adstack.report(halves)
     ti.reset()
     [kernel] = report.to_dict()["kernels"]
     assert kernel["backend"] == "taichi"
-    assert re.search("sparse field|arch=", kernel["backend_reason"])
+    assert re.search("f16|arch=", kernel["backend_reason"])
     assert "x_grad[" in report.adjoint()
 
 

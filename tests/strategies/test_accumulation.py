@@ -165,7 +165,7 @@ def test_on_cuda_a_warp_sums_what_its_threads_add_together_to_one_element(instal
 
 def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):
     """Taichi crashes on a plain load from a list that another thread is lengthening."""
-    start({"cpu_max_num_threads": 4})
+    start({"cpu_max_num_threads": 4}, backend="taichi")
     rows, n = 5, 16
     items = ti.field(ti.f32, needs_grad=True)
     for field in (items, items.grad):

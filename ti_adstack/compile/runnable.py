@@ -100,6 +100,8 @@ class Runnable:
         scheduler = self.scheduler
         choices, scheduled = scheduler.schedule(scheduler.intervals.at(numbers))
         alone = frozenset(task for task in scheduler.tasks if task.buffer and scheduled[scheduler.workers[task]] == 1)
+        if self.backend == "llvm":  # which keeps to one worker by itself
+            alone = frozenset()
         if (choices, alone) not in self._variants:
             self._variants[choices, alone] = Variant(verify(apply_schedule(scheduler, choices, alone)), self)
         return self._variants[choices, alone], scheduled

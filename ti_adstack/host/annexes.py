@@ -8,18 +8,29 @@ handed over, which activates the cells whose gradient is not zero.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import ctypes
+import enum
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import taichi as ti
 
-from ti_adstack.host import copies, fields, state
+from ti_adstack.host import copies, direct_copies, fields
 from ti_adstack.host.sparse_cells import Level, cell_of, element, is_active, level_of, store
-from ti_adstack.host.storage import Int, Static, launcher
+from ti_adstack.host.storage import Int, Static, in_kernels, launcher
 from ti_adstack.ir.nodes import Buffer
+from ti_adstack.ir.types import F16
 from ti_adstack.memory.stores import Saved
 from ti_adstack.passes.ad.reverse.memory import Annexed
+
+
+class Move(enum.IntFlag):
+    """For each cell of an annex. csrc/sparse.cpp has the same."""
+
+    TAKE = 1  # the gradient of the user's cell
+    GIVE = 2  # all that the annex then has, unless that is zero
+    ONLY_TO_ACTIVE = 4
 
 
 class Annex:
@@ -40,22 +51,39 @@ class Annex:
         self.is_used = _hidden(self._flag, "has_annexed")
         self.buffers = {leaf.id: _hidden(field, "annex") for field, leaf in self._pairs}
         self._before: Saved | None = None  # the active cells, before bare calls added to them
+        gradients = (fields.catalogue().buffer(leaf.node) for _, leaf in self._pairs)
+        pairs = [
+            (direct_copies.layout_of(own), direct_copies.layout_of(gradient))
+            for own, gradient in zip(self.buffers.values(), gradients, strict=True)
+            if own.type is not F16
+        ]
+        self._direct = [(own, gradient) for own, gradient in pairs if own and gradient]
+        self._direct = self._direct if len(self._direct) == len(self._pairs) else []
+        self._no_cells = direct_copies.SavedStructure(self._direct[0][0]) if self._direct else None
 
     @property
     def is_empty(self) -> bool:
         if self._tree.destroyed:
             return True
-        if state.device().is_cpu:
-            return not ctypes.c_int32.from_address(self.is_used.handle.address).value
-        return not _read(self._flag)
+        return not (self._flag_on_host.value if self._direct else _read(self._flag))
+
+    @property
+    def _flag_on_host(self) -> ctypes.c_int32:
+        return ctypes.c_int32.from_address(self.is_used.handle.address)
 
     def hand_over(self) -> None:
-        _hand_over(self._pairs)
+        self._move(Move.TAKE | Move.GIVE)
 
     def empty(self) -> None:
         self._before = None
-        _zero(self._pairs, self._flag)
-        _deactivate_all(level_of(self._top.ptr))
+        if self._no_cells:
+            self._flag_on_host.value = 0
+            for own, _ in self._direct:
+                direct_copies.clear(own)
+            self._no_cells.restore()
+        else:
+            _zero(self._pairs, self._flag)
+            _deactivate_all(level_of(self._top.ptr))
 
     def lend(self) -> None:
         """Hands over in a way that can be taken back."""
@@ -64,14 +92,19 @@ class Annex:
 
     def take_back(self) -> None:
         assert self._before
-        _take_all(self._pairs)
+        self._move(Move.TAKE)
         self._before.restore()
-        _return_active(self._pairs)
+        self._move(Move.GIVE | Move.ONLY_TO_ACTIVE)  # the annex of a list starts with entries that the list has
+
+    def _move(self, move: Move) -> None:
+        for own, gradient in self._direct:
+            direct_copies.move_gradients(own, gradient, move)
+        if not self._direct:
+            _move(self._pairs, Move.TAKE in move, Move.GIVE in move, Move.ONLY_TO_ACTIVE in move)
 
 
 def _node_like(level: Level, parent: Any) -> Any:
-    above = level.path[-1] if level.path else None
-    extents = level.cells_in(above) if above else level.shape
+    extents = level.extents
     if level.growing_axis is not None:
         count = extents[level.growing_axis]
         return parent.dynamic(ti.axes(level.growing_axis), count, min(count, 256))
@@ -163,50 +196,35 @@ def _deactivate(level: Static):
         ti.deactivate(level.snode, [])
 
 
-@ti.func
-def _take(field: Static, leaf: Static, index):
-    gradient = element(leaf, cell_of(leaf, index))
-    if gradient != 0:
-        field[index] += gradient
-        store(element(leaf, cell_of(leaf, index)), 0)
-
-
-@ti.func
-def _give(field: Static, leaf: Static, index):
-    if field[index] != 0:
-        store(element(leaf, cell_of(leaf, index)), field[index])
-        field[index] = 0
+@in_kernels
+def _even_share(leaf: Level) -> int:
+    """Taichi skips the last cells of a node that it cannot cut into equal parts."""
+    return math.gcd(leaf.path[-1].cells, 128)
 
 
 @launcher
-def _hand_over(pairs: Static):
+def _move(pairs: Static, takes: Static, gives: Static, only_to_active: Static):
     """In two loops, since Taichi would reuse the look-up of a cell from before it was activated."""
     for field, leaf in ti.static(pairs):
-        for index in ti.grouped(field):
-            _take(field, leaf, index)
-        for index in ti.grouped(field):
-            _give(field, leaf, index)
-
-
-@launcher
-def _take_all(pairs: Static):
-    for field, leaf in ti.static(pairs):
-        for index in ti.grouped(field):
-            _take(field, leaf, index)
-
-
-@launcher
-def _return_active(pairs: Static):
-    """The annex of a list starts with entries that the list has."""
-    for field, leaf in ti.static(pairs):
-        for index in ti.grouped(field):
-            if is_active(leaf, cell_of(leaf, index)):
-                _give(field, leaf, index)
+        if ti.static(takes):
+            ti.loop_config(block_dim=_even_share(leaf))
+            for index in ti.grouped(field):
+                gradient = element(leaf, cell_of(leaf, index))
+                if gradient != 0:
+                    field[index] += gradient
+                    store(element(leaf, cell_of(leaf, index)), 0)
+        if ti.static(gives):
+            ti.loop_config(block_dim=_even_share(leaf))
+            for index in ti.grouped(field):
+                if field[index] != 0 and (not only_to_active or is_active(leaf, cell_of(leaf, index))):
+                    store(element(leaf, cell_of(leaf, index)), field[index])
+                    field[index] = 0
 
 
 @launcher
 def _zero(pairs: Static, flag: Static):
     flag[None] = 0
-    for field, _ in ti.static(pairs):
+    for field, leaf in ti.static(pairs):
+        ti.loop_config(block_dim=_even_share(leaf))
         for index in ti.grouped(field):
             field[index] = 0

@@ -1,11 +1,12 @@
-"""Clears dense gradients on the CPU with no kernel, which would have to be compiled for each group of fields."""
+"""Clears gradients on the CPU with no kernel, which would have to be compiled for each group of fields."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from ti_adstack.executor.commands import Command
-from ti_adstack.host import fields, state
+from ti_adstack.executor.commands import Command, chained
+from ti_adstack.host import direct_copies, fields, state
 from ti_adstack.memory.dense import DenseMemory, Direction, row_major
 
 
@@ -13,6 +14,8 @@ def clearing_command(places: Sequence[Any]) -> Command | None:
     """For the expressions of fields that share a node. None if only a kernel can clear them."""
     device, snodes = state.device(), [place.snode() for place in places]
     buffers = [fields.catalogue().buffer(snode) for snode in snodes]
+    if leaves := [leaf for buffer in buffers if buffer.container and (leaf := direct_copies.layout_of(buffer))]:
+        return chained(functools.partial(direct_copies.clear, leaf) for leaf in leaves)
     if not device.is_cpu or any(buffer.layout is None for buffer in buffers):
         return None
     size, shape = sum(buffer.type.size for buffer in buffers), fields.shape_of(snodes[0])

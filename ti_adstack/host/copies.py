@@ -14,7 +14,7 @@ from typing import Any
 import taichi as ti
 
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, sparse_copies
+from ti_adstack.host import arrays, direct_copies, sparse_copies
 from ti_adstack.host.storage import (
     Array,
     Axes,
@@ -58,11 +58,15 @@ def scatter(buffer: Buffer, array: arrays.Array | None, values: Span, indices: S
 
 def save_field(buffer: Buffer, box: Box) -> Saved:
     """It serves sparse and quantised fields too."""
-    return sparse_copies.SavedValues(buffer.handle.snode, box) if buffer.container else _SavedBox(buffer, box)
+    if not buffer.container:
+        return _SavedBox(buffer, box)
+    leaf = direct_copies.layout_of(buffer)
+    return direct_copies.SavedValues(leaf, box) if leaf else sparse_copies.SavedValues(buffer.handle.snode, box)
 
 
 def save_structure(structure: Buffer) -> Saved:
-    return sparse_copies.SavedStructure(structure)
+    layout = direct_copies.layout_of(structure)
+    return direct_copies.SavedStructure(layout) if layout else sparse_copies.SavedStructure(structure)
 
 
 def _offsets(buffer: Buffer, array: arrays.Array | None) -> tuple[int, ...]:

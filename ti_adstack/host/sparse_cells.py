@@ -32,7 +32,7 @@ from ti_adstack.host.storage import (
 )
 from ti_adstack.ir.types import I32
 
-_ALLOCATING = ("pointer", "dynamic")
+ALLOCATING = ("pointer", "dynamic")
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -64,12 +64,12 @@ class Level:
     @functools.cached_property
     def owner(self) -> "Level | None":
         """The nearest level above that allocates memory."""
-        return next((level for level in reversed(self.path) if level.kind in _ALLOCATING), None)
+        return next((level for level in reversed(self.path) if level.kind in ALLOCATING), None)
 
     @functools.cached_property
     def owned(self) -> list["Level"]:
         """The allocating levels of which this is the owner."""
-        return [level for level in self.below if level.kind in _ALLOCATING and level.owner == self]
+        return [level for level in self.below if level.kind in ALLOCATING and level.owner == self]
 
     @functools.cached_property
     def masks(self) -> list["Level"]:
@@ -98,6 +98,16 @@ class Level:
     def shape(self) -> list[int]:
         extents = dict(zip(self.axes, fields.shape_of(self.node), strict=True))
         return [extents.get(axis, 1) for axis in range(self.rank)]
+
+    @functools.cached_property
+    def extents(self) -> list[int]:
+        """Of one node."""
+        return self.cells_in(self.path[-1]) if self.path else self.shape
+
+    @functools.cached_property
+    def cells(self) -> int:
+        """In one node."""
+        return math.prod(self.extents)
 
     @functools.cached_property
     def block(self) -> list[int]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import taichi as ti
 
-from ti_adstack.host import fields, state
+from ti_adstack.host import direct_copies, fields, state
 from ti_adstack.host.sparse_cells import (
     Level,
     candidate,
@@ -115,7 +115,11 @@ class _SavedLengths:
 def clear_inactive_gradients() -> None:
     """Taichi clears only those in active cells. One that is left would count again when its cell is next written."""
     for gradient in fields.catalogue().masked_gradients:
-        if not gradient.handle.tree.destroyed:
+        if gradient.handle.tree.destroyed:
+            continue
+        if leaf := direct_copies.layout_of(gradient):
+            direct_copies.clear(leaf, only_inactive=True)
+        else:
             level = level_of(gradient.handle.snode)
             _clear_inactive(*search(level, level.whole)[0])
 

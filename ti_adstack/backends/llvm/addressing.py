@@ -18,7 +18,7 @@ _STAYS_IN_CACHE = 2**17  # elements
 
 def flatten_addresses(program: Program) -> Program:
     """Each new buffer has one axis, which spans the memory of the old. The old buffer is its handle."""
-    return remove_dead_code(_Flattening().run(program))
+    return remove_dead_code(Flattening().run(program))
 
 
 def last_offset(field: Buffer) -> int:
@@ -37,7 +37,7 @@ def is_large(flat: Buffer) -> bool:
     return flat.space is Space.ARRAY or (flat.space is Space.FIELD and last_offset(flat.handle) > _STAYS_IN_CACHE)
 
 
-class _Flattening(Rewriter):
+class Flattening(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.flat: dict[Buffer, Buffer] = {}

@@ -6,7 +6,7 @@ varying (a vector). Control flow that differs between lanes runs under a mask, a
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from ti_adstack.backends.llvm import arithmetic, printing
+from ti_adstack.backends.llvm import arithmetic, printing, sparse_ops
 from ti_adstack.backends.llvm.frame import Frame
 from ti_adstack.backends.llvm.lanes import LaneChooser, Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of, sequence
@@ -113,6 +113,8 @@ class Emitter:
     def emit_svd(self, op: Svd) -> Sequence[Operand]:
         entries = [self.like(arg, op.results[0]) for arg in op.args]
         return arithmetic.call_helper(self.f, "svd", "svd3", [entries], len(op.results), constant("i32", op.sweeps))
+
+    emit_tree_call, emit_over_pieces = sparse_ops.emit_call, sparse_ops.emit_over_pieces
 
     def emit_print(self, op: Print) -> Sequence[Operand]:
         printing.emit(self.f, op, [self[arg] for arg in op.args])

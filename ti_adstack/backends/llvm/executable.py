@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ti_adstack.backends.interface import Bindings
-from ti_adstack.backends.llvm.addressing import flatten_addresses
+from ti_adstack.backends.llvm import sparse
 from ti_adstack.backends.llvm.frame import POOL, RUN_POOL
 from ti_adstack.backends.llvm.lanes import LaneChooser
+from ti_adstack.backends.llvm.sparse_ops import FixedAddress
 from ti_adstack.backends.llvm.tasks import ENTRY, EntryEmitter
 from ti_adstack.executor import jit, threads
 from ti_adstack.executor.commands import HEADER_WORDS, NativeCommand
@@ -41,8 +42,9 @@ def obstacle(program: Program) -> tuple[str, Op] | None:
     for op in (*program.body.walk(), *(kernel if is_bound else ())):
         for buffer in filter(None, (op.buffer, op.buffer.grad if is_bound and op.buffer else None)):
             if buffer.container or buffer.space is Space.STRUCTURE:
-                return "a sparse field", op
-            if buffer.space is Space.FIELD and buffer.layout is None:
+                if not sparse.can_lower(op, buffer):
+                    return "this use of a sparse field, or the layout of its tree", op
+            elif buffer.space is Space.FIELD and buffer.layout is None:
                 return "a quantised field", op
         if any(value.type is F16 for value in (*op.args, *op.results)):
             return "f16", op
@@ -51,7 +53,7 @@ def obstacle(program: Program) -> tuple[str, Op] | None:
 
 class LlvmExecutable:
     def __init__(self, program: Program, thread_count: int) -> None:
-        self._program, self._thread_count = flatten_addresses(program), thread_count
+        self._program, self._thread_count = sparse.lower_addresses(program), thread_count
         chooser = LaneChooser(Intervals(Affine(self._program)), jit.target().vector_bits)
         tasks = [op for op in self._program.body.ops if op.regions]
         self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
@@ -111,9 +113,14 @@ class LlvmExecutable:
         slots = {key: HEADER_WORDS + slot for key, slot in self._slots.items()}
         fixed: dict[Any, int] = {POOL: pool.address, RUN_POOL: pool.run_address}
         fixed.update({key: key.handle.address for key in slots if isinstance(key, Buffer) and key.space is Space.FIELD})
+        fixed.update({key: key.source for key in slots if isinstance(key, FixedAddress)})
         return (
             array("Q", [self._code.address, 0, 0, *(fixed.get(key, 0) for key in slots)]),
-            [(key, 8 * slot, _packer(key)) for key, slot in slots.items() if isinstance(key, Param)],
+            [
+                (key, 8 * slot, _packer(key))
+                for key, slot in slots.items()
+                if isinstance(key, Param) and key not in fixed
+            ],
             [(key, slot) for key, slot in slots.items() if isinstance(key, Buffer) and key not in fixed],
         )
 

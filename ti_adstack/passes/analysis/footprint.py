@@ -55,11 +55,13 @@ class Footprints:
                 op for op in self.hazards.reads + self.hazards.contests if op not in recorded
             )
         needs = _parts(self._needs[recorded], intervals, writing=False)
+        # Putting a value back may bring back its cell, which the end of the Tape must then know to take away again.
+        revived = [Part(part.buffer.structure, NO_CELL_LOST, part.op) for part in needs if part.buffer.structure]
         return Footprint(
             _parts(self._reads, intervals, writing=False),
             _parts(self._writes, intervals, writing=True),
             [part for part in needs if part.buffer in resolution.on_entry],
-            [part for part in needs if part.buffer not in resolution.on_entry] + self._cells,
+            [part for part in needs if part.buffer not in resolution.on_entry] + self._cells + revived,
         )
 
     def sure_reads(self, intervals: Intervals) -> list[Part]:

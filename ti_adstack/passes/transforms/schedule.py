@@ -146,7 +146,8 @@ class Recipient:
         exchanges_alone = not any(m.involving(Atomic) for m in across)
         shared = [m for m in across if m.involving(Accumulate)]
         reach = max((m.reach or 0 for m in shared), default=0)
-        is_banded = machine.runs_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
+        has_bands = machine.runs_bands and not self.task.buffer  # active cells come in no order along an axis
+        is_banded = has_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
         mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
         direct = Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
         terms = self._terms.at(intervals)

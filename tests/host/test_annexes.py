@@ -1,0 +1,82 @@
+"""The gradients of inactive cells."""
+
+import itertools
+
+import numpy as np
+import pytest
+import taichi as ti
+from numpy.testing import assert_array_equal
+
+from ti_adstack.host import storage
+
+LINES = {
+    "pointer": lambda: ti.root.pointer(ti.i, 4).dense(ti.i, 2),
+    "bitmasked": lambda: ti.root.bitmasked(ti.i, 8),
+    "pointer to bitmasked": lambda: ti.root.pointer(ti.i, 2).bitmasked(ti.i, 4),
+    "dynamic": lambda: ti.root.dynamic(ti.i, 8, chunk_size=2),
+}
+
+
+def placed(node):
+    field = ti.field(ti.f32)
+    node.place(field, field.grad)
+    return field
+
+
+@pytest.mark.parametrize(
+    ("tree", "is_bare", "by_taichi"),
+    [*itertools.product(LINES, [False, True], [False]), ("pointer to bitmasked", True, True)],
+)
+def test_an_inactive_cell_gets_its_gradient_and_no_earlier_loop_visits_it(tree, is_bare, by_taichi, start, monkeypatch):
+    start(backend="taichi" if by_taichi else "auto")
+    if by_taichi:  # as on a GPU
+        monkeypatch.setattr(storage, "is_on_host", lambda: False)
+    density = placed(LINES[tree]())
+    weights, loss = ti.field(ti.f32, 8, needs_grad=True), ti.field(ti.f32, (), needs_grad=True)
+    density[0], density[1] = 1, 3
+
+    @ti.kernel
+    def weigh():
+        for i in density:
+            loss[None] += weights[i] + 10 * density[i]
+
+    @ti.kernel
+    def misfit():
+        for i in range(6):
+            loss[None] += (density[i] - 2) ** 2
+
+    for count in (2, 6):  # of the active cells, since the first round activates those that have a gradient
+        if is_bare:
+            ti.ad.clear_all_gradients()
+            misfit(), weigh(), misfit()
+            loss.grad[None] = 1
+            misfit.grad(), weigh.grad(), misfit.grad()
+        else:
+            with ti.ad.Tape(loss):
+                misfit(), weigh(), misfit()
+        was_active = np.arange(8) < count
+        assert_array_equal(weights.grad.to_numpy(), was_active)
+        assert_array_equal(density.grad.to_numpy(), 10 * was_active + [-4, 4, -8, -8, -8, -8, 0, 0])
+        assert_array_equal(density.to_numpy(), [1, 3, 0, 0, 0, 0, 0, 0])
+
+
+def test_a_read_after_a_deactivation_passes_nothing_to_what_the_cell_held(installed):
+    cells = ti.root.pointer(ti.i, 3)
+    grid = placed(cells.dense(ti.i, 2))
+    loss = ti.field(ti.f32, (), needs_grad=True)
+    grid[0], grid[2] = 1, 2
+
+    @ti.kernel
+    def prune():
+        ti.deactivate(cells, [1])
+
+    @ti.kernel
+    def score():
+        for i in range(6):
+            loss[None] += grid[i]
+
+    with ti.ad.Tape(loss):
+        prune()
+        score()
+    assert_array_equal(grid.grad.to_numpy(), [1, 1, 0, 0, 1, 1])
+    assert_array_equal(grid.to_numpy(), [1, 0, 0, 0, 0, 0])
