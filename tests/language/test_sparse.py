@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import taichi as ti
 
+import ti_adstack
+
 from .bench import close, filled, scalar
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -289,3 +291,35 @@ def test_no_activate_holds_in_a_forward_pass_that_records():
         score()
     close(loss[None], np.sin(np.sin(1) + 1))
     close(x.grad.to_numpy(), np.eye(6)[1] * np.cos(np.sin(1) + 1) * (np.cos(1) + 1))
+
+
+@pytest.mark.parametrize("kind", ["dense", "bitmasked"])
+def test_a_few_scattered_edits_save_only_what_they_change(kind):
+    grid = placed(getattr(ti.root.pointer(ti.ij, 64), kind)(ti.ij, 8))
+    x, loss, spots = filled(VALUES), scalar(), ti.Vector.field(2, ti.i32, 6)
+    spots.from_numpy(np.array([[3, 5], [3, 5], [100, 77], [255, 511], [256, 0], [511, 511]], np.int32))
+
+    @ti.kernel
+    def begin():
+        for i, j in ti.ndrange(256, 512):
+            grid[i, j] = 1
+
+    @ti.kernel
+    def edit():
+        for p in x:
+            grid[spots[p]] += x[p]
+
+    @ti.kernel
+    def score():
+        for p in x:
+            loss[None] += grid[spots[p]] ** 2
+
+    begin()
+    start, added, readers = np.array([1, 1, 1, 1, 0, 0]), np.array([1.5, 1.5, *VALUES[2:]]), [2, 2, 1, 1, 1, 1]
+    for done in (0, 3):
+        with ti.ad.Tape(loss):
+            for _ in range(3):
+                edit(), score()
+        close(x.grad.to_numpy(), sum(2 * k * (start + (done + k) * added) * readers for k in (1, 2, 3)))
+        close([grid[3, 5], grid[511, 511]], [1 + (done + 3) * 1.5, (done + 3) * 3])
+        assert sum(saved["bytes"] for saved in ti_adstack.report().to_dict()["tapes"][-1]["saved"]) == 2 * 6 * 16

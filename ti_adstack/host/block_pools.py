@@ -50,13 +50,12 @@ class Runtime(ctypes.Structure):
 class BlockPool(NamedTuple):
     address: int
     zeros: int  # the address of what an inactive cell reads as
-    chunk_cells: int  # of a list
+    chunk_cells: int  # 1 for a pointer
 
     @property
-    def nbytes(self) -> int:
-        """Of the blocks that are in use."""
+    def blocks_in_use(self) -> int:
         pool = _Pool.from_address(self.address)
-        return (_end_of(pool.blocks).length - max(_end_of(pool.free).length - pool.taken, 0)) * pool.block_size
+        return _end_of(pool.blocks).length - max(_end_of(pool.free).length - pool.taken, 0)
 
 
 def root_of(level: Level) -> int:

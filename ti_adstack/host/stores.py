@@ -10,8 +10,9 @@ import numpy as np
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, contents, copies, fields, storage
+from ti_adstack.host import arrays, contents, copies, direct_copies, fields, storage
 from ti_adstack.host.state import Device
+from ti_adstack.host.tree_layouts import Layout
 from ti_adstack.ir.nodes import Buffer, Const, Space
 from ti_adstack.memory.dense import DenseMemory, Direction, row_major
 from ti_adstack.memory.heap import Heap, Lease
@@ -73,10 +74,25 @@ class HostStore(Store):
             return self.array.is_writable and (self.array.is_direct or not self.array.is_external) and self._is_near
         return self.buffer.layout is not None
 
+    @property
+    def restores_elements(self) -> bool:
+        return self.restores_from_spans or self._leaf is not None
+
+    def effort(self, box: Box) -> int:
+        if self._leaf is None:
+            return self.cost(box)
+        return min(self._leaf.bytes_to_search(), boxes.volume(box) * self.buffer.type.size)
+
+    @functools.cached_property
+    def _leaf(self) -> Layout | None:
+        return direct_copies.layout_of(self.buffer) if self.buffer.container else None
+
     def restore_box(self, box: Box, values: Span) -> Command:
         return self._transfer(Direction.RESTORE, box, values)
 
     def restore_elements(self, values: Span, indices: Span, count: int) -> Command:
+        if self._leaf:
+            return direct_copies.scatter(self._leaf, values, indices, count)
         if self._device.is_cpu:
             return self.dense.scatter(values, indices, count)
         return copies.scatter(self.buffer, self.array, values, indices, count)

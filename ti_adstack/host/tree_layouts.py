@@ -58,6 +58,17 @@ class Layout:
         sizes = {"pointer": 16 * cells, "dynamic": 16, "bitmasked": cells * self.cell_size + 4 * -(-cells // 32)}
         return sizes.get(self.level.kind, cells * self.cell_size)
 
+    def bytes_to_search(self) -> int:
+        """Of a field: about how many a walk over all its elements with memory reads, as the tree is now."""
+        path = [self]
+        while path[0].parent:
+            path.insert(0, path[0].parent)
+        nodes, pointers = 1, 0
+        for layout in path:
+            pointers += nodes * layout.level.cells * (layout.level.kind == "pointer")
+            nodes = layout.pool.blocks_in_use * layout.pool.chunk_cells if layout.pool else nodes * layout.level.cells
+        return pointers + nodes * self.cell_size  # null pointers are passed over eight at a time
+
 
 @dataclasses.dataclass
 class _Known:

@@ -47,7 +47,7 @@ class LogPlan:
         self._copied: list[tuple[Store, Box]] = []
         pieces: dict[tuple[Store, Buffer | None], list[Box]] = defaultdict(list)
         for store, box, op in parts:
-            is_own = saving and op and store.restores_from_spans and not store.has_other_views
+            is_own = saving and op and store.restores_elements and not store.has_other_views
             pieces[store, op.buffer if is_own else None].append(box)
         intervals = saving.intervals.at(launch.case.numbers) if saving else launch.case.intervals
         for (store, buffer), wanted in pieces.items():
@@ -96,7 +96,7 @@ class LogPlan:
             numbers = trail.numbers(intervals)
             written = (box for buffer, box, _ in self._launch.case.footprint.writes if buffer is trail.buffer)
             use = _TrailUse(trail, store, boxes.hull(written), numbers[trail.length])
-            if use.nbytes * _TRAIL_COST < sum(map(store.cost, left)):
+            if use.nbytes * _TRAIL_COST < sum(map(store.effort, left)):
                 self.trails.append(use)
                 self.numbers |= numbers
                 return

@@ -45,6 +45,15 @@ class Store(abc.ABC):
     def restores_from_spans(self) -> bool:
         """Whether `restore_box` and `restore_elements` serve, so that a kernel may do the saving."""
 
+    @property
+    def restores_elements(self) -> bool:
+        """Whether at least `restore_elements` does."""
+        return self.restores_from_spans
+
+    def effort(self, box: Box) -> int:
+        """The bytes that a copy would now have to go through."""
+        return self.cost(box)
+
     @abc.abstractmethod
     def restore_box(self, box: Box, values: Span) -> Command:
         """`values` is row-major."""
@@ -78,6 +87,11 @@ class Copy(NamedTuple):
     room: Sized  # holds them
     save: Command  # `nothing`, if a kernel fills the copy as it runs
     restore: Command
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether its size does."""
+        return self.store.is_sparse and isinstance(self.room, LateRoom)
 
 
 class Saved(Sized, Protocol):

@@ -149,7 +149,7 @@ class History:
             statistics.saved[copy.store.buffer.name, step.line_of(op)] += copy.room.nbytes
         for name, op, size in step.records():
             statistics.saved[name, step.line_of(op)] += size
-        self.is_repeatable &= not any(copy.store.is_sparse for copy in (*in_snapshot, *entry.log))
+        self.is_repeatable &= not any(copy.follows_data for copy in (*in_snapshot, *entry.log))
         self.snapshot_bytes += sum([copy.room.nbytes for copy in in_snapshot])
         if entry.outputs is not None:
             self.output_bytes += step.record_bytes + sum(copy.room.nbytes for copy in entry.outputs)

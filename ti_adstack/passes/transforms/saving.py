@@ -10,7 +10,8 @@ an element, so the program first runs just its index arithmetic, and saves each 
     parallel p: x[cell(p)] += v   ->   parallel p: trail[p] = cell(p), x[cell(p)]
                                        parallel p: x[cell(p)] += v
 
-Both hold values as the launch found them, so they can be put back in any order.
+Both hold values as the launch found them, so they can be put back in any order. An element of a sparse field
+that has no memory is saved as zero.
 """
 
 import functools
@@ -87,16 +88,16 @@ class Saving:
         for op in self._around:
             for buffer in op.written:
                 self._writes[buffer].append(op)
-        dense = {
+        saved = {
             buffer: ops
             for buffer, ops in self._writes.items()
-            if (buffer.space is Space.ARRAY or buffer.layout is not None) and not buffer.is_gradient
+            if (buffer.space is Space.ARRAY or buffer.layout is not None or buffer.container) and not buffer.is_gradient
         }
-        self.slabs = {buffer: self._slabs(ops) for buffer, ops in dense.items()}
+        self.slabs = {buffer: self._slabs(ops) for buffer, ops in saved.items() if not buffer.container}
         self.trails = {
             buffer: Trail(buffer, {op: self.intervals.affine.counters_around(op) for op in ops})
-            for buffer, ops in dense.items()
-            if buffer.shape and self._can_be_foreseen(ops)
+            for buffer, ops in saved.items()
+            if buffer.shape and all(isinstance(op, Write) for op in ops) and self._can_be_foreseen(ops)
         }
 
     @functools.cached_property
