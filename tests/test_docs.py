@@ -80,6 +80,13 @@ def test_the_examples_run(page, tmp_path):
     assert "AdstackWarning" not in done.stderr
 
 
+@pytest.mark.cpu_only
+def test_the_examples_of_second_derivatives_run(installed, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("\n\n".join(blocks("docs/second-derivatives.md", "python")), encoding="utf-8")
+    assert runpy.run_path(str(script))["stiffness"].grad[None] < 0
+
+
 def test_the_api_page_has_every_public_name_with_its_parameters():
     documented = dict(row[0].removesuffix(")").partition("(")[::2] for row in table("docs/api.md", "Name"))
     assert sorted(documented) == sorted(ti_adstack.__all__)

@@ -28,6 +28,7 @@ MAY_IMPORT = {
     "session": {*LAUNCH, "tape"},
     "reporting": {*LAUNCH, "tape", "session"},
     "interop": {*LAUNCH, "tape", "session"},
+    "derivatives": {*LAUNCH, "tape", "session"},
     "tools": {*LAUNCH, "tape", "session"},
 }
 TOP = {"__init__", "__main__", "api", "cli"}  # these may import anything

@@ -1,6 +1,7 @@
 """Right and fast reverse-mode autodiff for stock Taichi."""
 
 from ti_adstack.api import custom_derivative, differentiable, freeze, install, jax_function, torch_function, uninstall
+from ti_adstack.derivatives.products import hvp
 from ti_adstack.errors import AdstackError, AdstackWarning
 from ti_adstack.reporting.report import Report, report
 from ti_adstack.tools.gradcheck import gradcheck
@@ -13,6 +14,7 @@ __all__ = [
     "differentiable",
     "freeze",
     "gradcheck",
+    "hvp",
     "install",
     "jax_function",
     "report",

@@ -48,7 +48,9 @@ def test_a_write_before_such_a_late_evaluation_warns(installed):
         tape.grad()
 
 
-def test_a_tape_inside_another_warns_that_it_ends_the_outer_one(installed):
+def test_without_install_a_tape_inside_another_warns_that_it_ends_the_outer_one(installed):
+    ti_adstack.uninstall()
+    ti_adstack.freeze(lambda: None)()  # which puts the hooks in place
     x, loss, other = field(X), field(0.0), field(0.0)
     with pytest.warns(ti_adstack.AdstackWarning, match="inside another"), ti.ad.Tape(loss), ti.ad.Tape(other):
         couple(x, x, other)

@@ -24,6 +24,8 @@ from ti_adstack.options import Options
 
 
 class Instance:
+    is_derived = False  # so that Taichi has no code for it
+
     def __init__(
         self, kernel: Any, compiled: Any, options: Options | None, scratch: Scratch, seen: Trace | None
     ) -> None:
@@ -84,6 +86,11 @@ class Instance:
             return True
         return field in trace.fields and field in self._written
 
+    @property
+    def may_touch_gradients(self) -> bool:
+        trace = self._trace or self.seen
+        return not isinstance(trace, Trace) or any(field.is_gradient for field in trace.fields)
+
     def writes_out(self, args: tuple) -> bool:
         """Whether it writes to a numpy array or a tensor."""
         arrays = self.capture(args).arrays and self.binder.bind(args)[1]
@@ -120,7 +127,10 @@ class Instance:
             fix = "Move it to a kernel under ti.ad.no_grad, or supply that kernel's gradient with ti.ad.grad_replaced."
             raise UnsupportedError(f"{construct} cannot be differentiated.", where, fix)
         context = Context(self.options, self.device, self.scratch, trace.check_bounds, is_direct)
-        return disk_cache.model_of(with_scalar_gradients(lower(trace, dict(aliases)), scalars), repeatable, context)
+        return self._model(dict(aliases), scalars, repeatable, context)
+
+    def _model(self, aliases: dict[Buffer, Buffer], scalars: Scalars, repeatable: bool, context: Context) -> Model:
+        return disk_cache.model_of(with_scalar_gradients(lower(self.trace, aliases), scalars), repeatable, context)
 
 
 def _aliases(arrays: Arrays) -> list[tuple[Buffer, Buffer]]:

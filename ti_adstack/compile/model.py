@@ -8,7 +8,7 @@ from ti_adstack.capture.lowering import Lowered
 from ti_adstack.compile.derivative import Derivative
 from ti_adstack.compile.runnable import Context
 from ti_adstack.host.hidden_fields import stored_factors
-from ti_adstack.ir.nodes import Buffer, Op, Param, written_buffers
+from ti_adstack.ir.nodes import Buffer, Op, Param, Program, written_buffers
 from ti_adstack.ir.ops import Accumulate, Atomic, Foreign, Loop, Parallel, Print, Store
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
@@ -31,11 +31,18 @@ T = TypeVar("T")
 class Model:
     """Each analysis is made when it is first asked for, so a kernel that is only run forward pays for few."""
 
-    def __init__(self, lowered: Lowered, repeatable: bool, context: Context) -> None:
-        """If `repeatable`, no result may depend on the order of the threads' atomics."""
+    def __init__(
+        self, lowered: Lowered, repeatable: bool, context: Context, prepared: tuple[Program, bool] | None = None
+    ) -> None:
+        """If `repeatable`, no result may depend on the order of the threads' atomics.
+
+        `prepared` takes the place of what `prepare` would give.
+        """
         self.lowered, self.context = lowered, context
         factors = stored_factors()
-        self.program, fixes_order = prepare(lowered.program, repeatable, context.check_bounds, context.options, factors)
+        self.program, fixes_order = prepared or prepare(
+            lowered.program, repeatable, context.check_bounds, context.options, factors
+        )
         self.leaves_factors = bool(factors) and any(map(factors.holds, self.program.buffers()))  # for later kernels
         self.fixes_order = fixes_order or lowered.fixes_order  # where Taichi's own forward pass would not
         self.activity, self.intervals = Activity(self.program), Intervals(Affine(self.program))
@@ -110,6 +117,11 @@ class Model:
     @functools.cached_property
     def influence(self) -> dict[Buffer, frozenset[Buffer]]:
         return influence(self.activity.around)
+
+    @functools.cached_property
+    def changes_gradients(self) -> bool:
+        """Whether it writes to a `.grad`."""
+        return any(buffer.is_gradient for buffer in self.written)
 
     @functools.cached_property
     def foreign(self) -> Foreign | None:

@@ -69,6 +69,7 @@ def key_of(memory: Any) -> Hashable:
 
 class Listener(Protocol):
     script: Any
+    mode: Any
 
     def read_element(self) -> Callable[[Element, float], float] | None:
         """What a float with a gradient is to pass through on its way to the user, if anything."""
@@ -113,8 +114,11 @@ def _ndarray_of(accessor: Any) -> Any:
 def _watched_getter(listener: Listener, memory_of: Callable[[Any], Any]) -> property:
     def get(accessor: Any) -> Callable[..., Any]:
         track, getter = listener.read_element(), vars(accessor)["getter"]
-        if track is None or (memory := memory_of(accessor)) is None or memory.grad is None:
+        if track is None or (memory := memory_of(accessor)) is None:
             return getter
+        if memory.grad is None:
+            stand_in = listener.mode and listener.mode.stand_in(memory)
+            return (lambda *index: track(stand_in(index), getter(*index))) if stand_in else getter
         return lambda *index: track(Element(memory, index), getter(*index))
 
     return property(get, lambda accessor, getter: vars(accessor).update(getter=getter))

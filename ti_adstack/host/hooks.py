@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ from taichi.lang.enums import AutodiffMode
 from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
-from ti_adstack.host import arguments, elements, fields, graphs, kernels, profiler
+from ti_adstack.host import arguments, elements, fields, forward_mode, graphs, kernels, profiler
 from ti_adstack.host.patches import Patches
 
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
@@ -22,6 +23,7 @@ _NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
 
 class Listener(elements.Listener, Protocol):
     script: Any  # if it is set, each call goes through `call_in_script`, and it is told of each write
+    mode: Any  # if it is set, every adjoint is ours
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None: ...
 
@@ -55,6 +57,10 @@ class Listener(elements.Listener, Protocol):
 
     def close_tape(self, tape: Any, failed: bool, close: Callable[[], None]) -> None: ...
 
+    def open_forward_mode(self, manager: Any, enter: Callable[[], Any]) -> Any: ...
+
+    def close_forward_mode(self, close: Callable[[], None]) -> None: ...
+
     def forget_kernels(self) -> None: ...
 
 
@@ -83,7 +89,8 @@ def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
         return call(kernel, args, keywords)
 
     def call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Any:
-        if kernel.autodiff_mode is _REVERSE and listener.differentiates(primal := kernels.primal_of(kernel)):
+        primal = kernel.autodiff_mode is _REVERSE and kernels.primal_of(kernel)
+        if primal and (listener.mode or listener.differentiates(primal)):
             return listener.launch_adjoint(primal, kernels.bind_arguments(primal, args, keywords))
         return general_call(kernel, *args, **keywords)
 
@@ -151,6 +158,8 @@ def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
     patches.around(ti.ad.Tape, "__enter__", lambda enter, tape: listener.open_tape(tape, lambda: enter(tape)))
     patches.around(ti.ad.Tape, "grad", lambda grad, tape: listener.evaluate_tape(tape, lambda: grad(tape)))
     patches.around(ti.ad.Tape, "__exit__", close)
+    patches.around(ti.ad.FwdMode, "__enter__", lambda enter, fwd: listener.open_forward_mode(fwd, lambda: enter(fwd)))
+    patches.around(ti.ad.FwdMode, "__exit__", lambda close, *args: listener.close_forward_mode(lambda: close(*args)))
     patches.around(ti.ad.FwdMode, "recover_kernels", recover)
 
 
@@ -172,6 +181,7 @@ class _BlockFlag:
         self._listener = listener
 
     def __set__(self, runtime: Any, is_in_block: bool) -> None:
+        forward_mode.note_block(runtime, sys._getframe(1).f_code)
         try:
             if is_in_block or vars(runtime).get("grad_replaced"):
                 self._listener.cross_edge_of_block(is_in_block)

@@ -65,10 +65,10 @@ def must_see_each_call() -> bool:
     return bool(runtime.fwd_mode_manager or (tape and (tape.validation or tape.grad_checker)))
 
 
-def run_as_block(call: tuple[Any, tuple] | None, run: Callable[[], None]) -> None:
+def run_as_block(call: tuple[Any, tuple] | None, is_no_grad: bool, run: Callable[[], None]) -> None:
     """As the wrapper of a `grad_replaced` function would, given that function and its arguments if a Tape is open."""
     runtime = state.runtime()
-    runtime.grad_replaced = True
+    runtime.grad_replaced, runtime.adstack_no_grad = True, is_no_grad
     try:
         if call:
             runtime.target_tape.insert(*call)

@@ -206,6 +206,7 @@ class Stores:
         return self._shared.get(key) or self._external.get(key)
 
     def of(self, buffer: Buffer, array: arrays.Array | None = None) -> HostStore:
+        buffer = buffer.original or buffer
         store = self.get(array.key if array else buffer) or self._add(buffer, array)
         if array and buffer.grad:
             owner = array.owner

@@ -139,7 +139,7 @@ class SimulationOperation:
 
     def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
         runtime, call = state.runtime(), self._call
-        if runtime.target_tape or runtime.fwd_mode_manager or dispatcher.script or dispatcher.is_lent:
+        if runtime.target_tape or dispatcher.mode or dispatcher.script or dispatcher.is_lent:
             reason = f"`{self.name}` is called inside a Tape, a FwdMode, a frozen function or another simulation."
             raise UnsupportedError(reason, calling_line(), "Call the plain function there.")
         resolved = self._bridge.resolved()

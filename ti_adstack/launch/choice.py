@@ -58,6 +58,8 @@ def choose(instance: Instance, model: Model, records: bool, is_replayed: bool) -
 
 
 def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, is_replayed: bool) -> str | None:
+    if instance.is_derived:
+        return "it takes part in a derivative that Taichi does not have"
     if records:
         return "its adjoint needs its random draws, or values that it has to record"
     if model.fixes_order and (is_replayed or (model.activity.ops and not model.is_native)):

@@ -15,6 +15,11 @@ _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**12, 2**20  # bytes
 _CHUNKS_IN_BUDGET = 128
 
 
+def chunk_bytes(budget: int) -> int:
+    """The least that a heap holds, once it holds anything."""
+    return min(max(budget // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+
+
 class _Chunk:
     """One allocation. It is filled from the front, and is free again when its last lease is dropped."""
 
@@ -43,7 +48,7 @@ class Lease:
 class Heap:
     def __init__(self, allocate: Allocate, budget: int = 0) -> None:
         self._allocate = allocate
-        self._chunk_bytes = min(max(budget // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        self._chunk_bytes = chunk_bytes(budget)
         self._filling: dict[Type, _Chunk] = {}
         self._free: dict[tuple[Type, int], list[_Chunk]] = defaultdict(list)
         self._inherited: deque[Span] = deque()

@@ -48,6 +48,7 @@ class Job:
     check_races: bool
     uses_own_adjoint: bool  # and not Taichi's
     stored_factors: StoredFactors | None  # of the decompositions in earlier kernels
+    again: bool = False  # its tangents will be differentiated
     fixes_order: bool = False  # a parallel loop was made serial
 
 
@@ -72,7 +73,7 @@ def _resolve_atomics(program: Program, job: Job) -> Program:
 
 
 def _split_repeated_values(program: Program, job: Job) -> Program:
-    return split_repeated_values(program, job.stored_factors)
+    return split_repeated_values(program, job.stored_factors, job.again)
 
 
 def _plain(name: str, run: Callable[[Program], Program], is_wanted: Callable[[Job], bool] = lambda job: True) -> Pass:
@@ -108,12 +109,20 @@ def prepare(
     check_bounds: bool,
     options: Options | None = None,
     stored_factors: StoredFactors | None = None,
+    again: bool = False,
 ) -> tuple[Program, bool]:
     """The new program, and whether it fixes an order that Taichi's own forward pass would not keep."""
     options = options or Options()
     is_native = options.strategy == "native" or any(isinstance(op, Foreign) for op in program.body.walk())
-    job = Job(repeatable, check_bounds, options.check_races, not is_native, stored_factors)
+    job = Job(repeatable, check_bounds, options.check_races, not is_native, stored_factors, again)
     for step in PIPELINE:
         if step.is_wanted(job):
             program = step.run(program, job)
     return dataclasses.replace(program, prepared=program.body), job.fixes_order
+
+
+def prepare_tangents(program: Program, again: bool) -> Program:
+    """The passes that a prepared program goes through once more, when `ad/forward/` has added its tangents."""
+    program = simplify(program)
+    program = verify(order_sums(split_repeated_values(program) if again else program))
+    return dataclasses.replace(program, prepared=program.body)

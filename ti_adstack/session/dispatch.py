@@ -18,9 +18,8 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.options import Options
 from ti_adstack.session import bare
 from ti_adstack.session.journal import Journal, fields_are_gone
+from ti_adstack.session.modes.switch import ModeSwitch, makes_seeds
 from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
-from ti_adstack.session.scripts import Script
-from ti_adstack.session.session import Session
 
 _MOST_JOURNALS = 8
 
@@ -31,11 +30,7 @@ class _Opener(NamedTuple):
     options: Options
 
 
-class Dispatcher(Session):
-    def __init__(self) -> None:
-        super().__init__()
-        self.script: Script | None = None  # of the frozen function whose Python is running
-
+class Dispatcher(ModeSwitch):
     # Launches
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
@@ -45,12 +40,19 @@ class Dispatcher(Session):
         if instance is None and (instance := self.instance(kernel, compiled)) is None:
             return stock_launch(kernel, compiled, *args)
         instance.has_run = True
-        if runtime.target_tape is None and self._journal is None and self._is_left_to_taichi(instance):
+        if (
+            runtime.target_tape is None
+            and self._journal is None
+            and not self.mode
+            and self._is_left_to_taichi(instance)
+        ):
             self._note_call(instance, args)
             return instance.launch_stock(args)
         try:
             launch = self.launch_of(instance, args)
         except AdstackError as error:
+            if self.mode and (command := self.mode.route_unknown(instance, args, error)):
+                return command()
             self._note_call(instance, args)
             return self._launch_unknown(instance, args, error)
         for array in launch.arrays.values():
@@ -60,6 +62,11 @@ class Dispatcher(Session):
 
     def run(self, launch: Launch, args: tuple) -> Any:
         """If a Tape is open, the call is the last on it, or inside that."""
+        if self.mode or (launch.case.model.changes_gradients and self._starts_nesting(launch)):
+            routed = self.mode.route(launch, args)
+            if not isinstance(routed, Launch):
+                return routed()
+            launch = routed
         instance, journal = launch.instance, self._journal
         runtime = instance.kernel.runtime
         self._note_call(instance, args)
@@ -80,17 +87,23 @@ class Dispatcher(Session):
 
     def launch_adjoint(self, kernel: Any, args: tuple) -> None:
         launch = self.known_launch(kernel, args) or self.launch_of(self.instance_for(kernel, args), args)
+        if self.mode or kernel.runtime.target_tape is not None:
+            (self.mode or self.nested_mode()).run_adjoint(launch, args)
+            return
         bare.run_adjoint(launch, args, self.registry, self.log, bool(self._journal and self._journal.is_descending))
 
     def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None:
         """Where anything must see its launches, they are made one by one."""
         runtime, registry = state.runtime(), self.registry
-        if calls is not None and (registry.has_gradients or self.script):
+        if calls is not None and (registry.has_gradients or self.script or self.mode):
             for kernel, args in calls:
                 kernel(*args)
             return None
         if self.script:
             self.script.refuse("runs a graph that was built before ti_adstack was switched on")
+        if self.mode:
+            reason = "this graph was built before ti_adstack was switched on, so no derivative passes through it."
+            raise AdstackError(reason, calling_line(), "Call ti_adstack.install() first.")
         if not (self._journal and self._journal.host_tape is runtime.target_tape):
             return run()
         if not runtime.grad_replaced:
@@ -102,6 +115,11 @@ class Dispatcher(Session):
     def _note_call(self, instance: Instance, args: tuple) -> None:
         assert self._registry
         self._registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
+
+    def _starts_nesting(self, launch: Launch) -> bool:
+        runtime = state.runtime()
+        is_taped = runtime.target_tape is not None and not runtime.grad_replaced and launch.instance.is_ours
+        return is_taped and makes_seeds(launch) and bool(self.nested_mode())
 
     def _is_left_to_taichi(self, instance: Instance) -> bool:
         registry = self.registry
@@ -117,7 +135,7 @@ class Dispatcher(Session):
         runtime = instance.kernel.runtime
         self.log.note_forward(instance, Choice(False, error.reason))
         tape, is_differentiated = runtime.target_tape, instance.is_ours and not runtime.grad_replaced
-        journal = tape and self._journal_of(tape, instance if is_differentiated else None)
+        journal = tape and self.journal_of(tape, instance if is_differentiated else None)
         if not journal:
             return instance.launch_stock(args)
         run = functools.partial(instance.launch_stock, args)
@@ -126,6 +144,8 @@ class Dispatcher(Session):
     # Python between launches
 
     def read_element(self) -> Callable[[Element, float], float] | None:
+        if self.mode:
+            self.mode.before_read()
         if self.script:
             self.script.refuse_read("reads a field or an ndarray")
         runtime = state.runtime()
@@ -140,12 +160,14 @@ class Dispatcher(Session):
         return lambda element, value: floats_of(tape).track_element(element, value, position)
 
     def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None:
+        if self.mode:
+            self.mode.before_write(element, value, write)
         journal, events, tape = self._journal, self.registry.events, state.runtime().target_tape
         key, index = element.key, element.indices
         if self.script and has_tracked(tape, [value]):
             self.script.refuse("stores a float that has a gradient")
         if element.has_gradient and hasattr(tape, "adstack_floats") and not hasattr(tape, "adstack_journal"):
-            journal = self._journal_of(tape, _Opener(Options(**(self.installed or {}))))
+            journal = self.journal_of(tape, _Opener(Options(**(self.installed or {}))))
         if not events or events[-1][0] is not key:
             events.append((key, ()))
         if journal and journal.host_tape is tape:
@@ -160,7 +182,7 @@ class Dispatcher(Session):
         if journal:
             journal.note_write_by_call(key)
         is_taped = journal and journal.host_tape is state.runtime().target_tape and journal.python.has_touched(key)
-        return bool(is_taped or self.script)
+        return bool(is_taped or self.script or self.mode)
 
     def cross_edge_of_block(self, is_entering: bool) -> None:
         journal, runtime = self._journal, state.runtime()
@@ -173,6 +195,8 @@ class Dispatcher(Session):
         registry = self.registry
         if self._journal or self.script or self.is_on_trial or registry.runtime.target_tape:
             return launch_kernel()  # which they see
+        if self.mode:
+            self.mode.before_clearing(places)
         key = tuple([place.get_underlying_ptr_address() for place in places])
         if key not in registry.clearings:
             registry.clearings[key] = clearing.clearing_command(places)
@@ -185,10 +209,12 @@ class Dispatcher(Session):
         self.note_gradients()
         annexes.empty()
         sparse_copies.clear_inactive_gradients()
-        if state.runtime().target_tape is not None:
+        if state.runtime().target_tape is not None and (self.installed is not None or self.mode):
+            enter = functools.partial(self.nested_mode().open_inner, tape, enter)
+        elif state.runtime().target_tape is not None:
             reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."
-            self.registry.warn(reason, calling_line(), "Close the outer Tape first.")
-        with self._unscripted():
+            self.registry.warn(reason, calling_line(), "Call ti_adstack.install(), with which Tapes nest.")
+        with self.unscripted():
             entered = enter()
         if self.script:
             self.script.open_tape(tape)
@@ -198,10 +224,10 @@ class Dispatcher(Session):
         """A Tape is followed from its first launch that we differentiate, or that leaves records for a `grad_for`."""
         instance = launch.instance
         is_wanted = instance.is_ours and (not state.runtime().grad_replaced or launch.case.model.leaves_records)
-        return self._journal_of(tape, instance if is_wanted else None)
+        return self.journal_of(tape, instance if is_wanted else None)
 
-    def _journal_of(self, tape: Any, first: Instance | _Opener | None) -> Journal | None:
-        if first and not hasattr(tape, "adstack_journal"):
+    def journal_of(self, tape: Any, first: Instance | _Opener | None) -> Journal | None:
+        if first and not hasattr(tape, "adstack_journal") and not hasattr(tape, "adstack_is_inner"):
             journals, where = self.registry.journals, calling_line()
             journal = journals.pop((first, where), None) or Journal(first.options, self.registry, self.log, where)
             # The budget is for all that Tapes hold, so only the latest keeps its memory.
@@ -240,10 +266,12 @@ class Dispatcher(Session):
         close_floats(tape)
         if self.script:
             self.script.close_tape(tape)
+        if self.mode and self.close_nesting(tape, failed):
+            return
         if failed and (self.installed is not None or hasattr(tape, "adstack_journal")):
             tape.eval_on_exit = False  # a gradient of half a computation would only hide the exception
         try:
-            with self._unscripted():
+            with self.unscripted():
                 close()
         finally:
             if failed or tape.runtime is not state.runtime():
@@ -256,7 +284,7 @@ class Dispatcher(Session):
                 self.detach()
 
     @contextlib.contextmanager
-    def _unscripted(self) -> Iterator[None]:
+    def unscripted(self) -> Iterator[None]:
         script, self.script = self.script, None
         try:
             yield
@@ -282,18 +310,23 @@ class Dispatcher(Session):
             launch, tape = self.known_launch(kernel, args), state.runtime().target_tape
             if launch and has_tracked(tape, (get(args) for get in launch.instance.trace.scalars.values())):
                 script.refuse("passes a float that has a gradient")
-            return launch if launch and launch.instance.is_ours else None
+            is_plain = (
+                launch and launch.instance.is_ours and not launch.case.model.is_native and not makes_seeds(launch)
+            )
+            return launch if is_plain else None
 
         script.call(kernel, args, run)
 
     def run_all(self, launches: list[Launch], events: Sequence[tuple], untaped: Callable[[], Command]) -> None:
         """Launches that are ours to differentiate, and that Taichi is not told of."""
+        if self.mode:
+            launches, untaped = self.mode.route_all(launches, untaped)
         registry, journal = self.registry, self._journal
         runtime = registry.runtime
         registry.events.extend(events)
-        if (tape := runtime.target_tape) is not None:
+        if (tape := runtime.target_tape) is not None and not hasattr(tape, "adstack_is_inner"):
             if journal is None or journal.host_tape is not tape:
-                journal = self._journal_of(tape, launches[0].instance)
+                journal = self.journal_of(tape, launches[0].instance)
             assert journal
             return journal.launch_all(launches, runtime.grad_replaced)
         if journal and journal.written_by_call is not None:

@@ -108,8 +108,10 @@ def _command(action: Action) -> Command:
             return functools.partial(kernel, *args)
         case Write(again):
             return again
-        case Block(call, actions):
-            return functools.partial(kernels.run_as_block, call, functools.partial(run_each, _commands(actions)))
+        case Block(call, actions, is_no_grad):
+            return functools.partial(
+                kernels.run_as_block, call, is_no_grad, functools.partial(run_each, _commands(actions))
+            )
         case Taped(loss, clear_gradients, actions):
             return functools.partial(_run_taped, loss, clear_gradients, _commands(actions))
 

@@ -66,7 +66,7 @@ class Journal:
         if is_differentiated:
             self._known_calls = calls
         if launch.arrays:
-            self._arrays += [(array.owner, getattr(array.owner, "grad", None)) for array in launch.arrays.values()]
+            self.keep_arrays([launch])
         try:
             if launch.meets_python or (launch.takes_floats and self.python.floats):
                 return self.python.launch(launch, args, is_differentiated, in_block, self._carry_out)
@@ -98,6 +98,20 @@ class Journal:
         self.tape.record(Step(Touches(writes=everything), lambda: returned.append(run())))
         self.python.external.shadows.refresh(everything)
         return returned[0]
+
+    def keep_arrays(self, launches: list[Launch]) -> None:
+        owners = (array.owner for launch in launches for array in launch.arrays.values())
+        self._arrays += [(owner, getattr(owner, "grad", None)) for owner in owners]
+
+    def put(self, key: Hashable, make: Callable[[], Step], in_block: bool) -> None:
+        """A step that is not among Taichi's calls."""
+        self.catch_up(len(self._calls) - in_block)
+        try:
+            if key is None or not self.tape.follow(key):
+                self.tape.record(make())
+        except AdstackError as error:
+            self.failure = self.failure or error
+            raise
 
     def write_element(self, element: Element, value: Any, in_block: bool, write: Callable[[], None]) -> None:
         self.catch_up(len(self._calls) - in_block)

@@ -10,6 +10,7 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.notices import Warner
 from ti_adstack.host import arguments, state, storage
 from ti_adstack.host.stores import Stores
+from ti_adstack.host.twins import Twins
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import Seeds
 from ti_adstack.memory.scratch import Scratch
@@ -46,6 +47,7 @@ class Registry:
         self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
         self.events, self.pending, self.warn = Events(), Pending(), Warner()
         self.borrows_arrays = True  # launches with numpy arrays may last
+        self.twins = Twins()
         self.has_gradients = False  # once any field or array of the program is known to have one
         # Both by the kernel that Taichi's front end built. None stands for a kernel that is not watched.
         self.instances: dict[Any, Instance | None] = {}
@@ -57,4 +59,5 @@ class Registry:
         self.launches: dict[Any, KnownLaunches] = {}  # by kernel
         self.unanalysed: dict[Instance, bool] = {}  # whether, outside a Tape, it is left to Taichi without a look
         self.journals: dict[Hashable, Any] = {}  # of Tapes that may come again
+        self.modes: dict[Hashable, Any] = {}
         self.clearings: dict[tuple, Any] = {}  # commands that clear gradients

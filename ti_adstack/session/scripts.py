@@ -8,7 +8,7 @@ import numpy as np
 import taichi as ti
 
 from ti_adstack.errors import FreezeError, Location, calling_line
-from ti_adstack.host import arguments, kernels
+from ti_adstack.host import arguments, forward_mode, kernels
 from ti_adstack.launch.launch import Launch
 
 
@@ -25,6 +25,7 @@ class Write(NamedTuple):
 class Block(NamedTuple):
     call: tuple[Any, tuple] | None  # as the open Tape has it
     actions: list
+    is_no_grad: bool
 
 
 class Taped(NamedTuple):
@@ -97,11 +98,12 @@ class Script:
         self._mark(is_entering, "this block")
         if is_entering:
             self._open.append([])
+            self._is_no_grad = forward_mode.opens_no_grad()
         elif len(self._open) > 1:
             call = tape.calls[-1] if tape else None
             self._mark(call and (call[0], key_of(call[1])), "this block")
             actions = self._open.pop()
-            self._open[-1].append(Block(call, actions))
+            self._open[-1].append(Block(call, actions, self._is_no_grad))
 
     def open_tape(self, tape: Any) -> None:
         if tape.grad_checker or tape.validation:

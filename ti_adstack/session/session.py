@@ -1,5 +1,6 @@
 """Whether we are switched on, with which options, and what is known of each kernel."""
 
+import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
+from ti_adstack.executor.commands import Command
 from ti_adstack.host import fields, frontend, hooks, kernels, state
 from ti_adstack.host.patches import Patches
 from ti_adstack.launch.launch import Launch
@@ -16,9 +18,10 @@ from ti_adstack.options import Options
 from ti_adstack.session.journal import Journal
 from ti_adstack.session.log import Log
 from ti_adstack.session.registry import KnownLaunches, Registry
+from ti_adstack.session.scripts import Script
 
 
-class Session:
+class Session(abc.ABC):
     def __init__(self) -> None:
         self.installed: dict[str, Any] | None = None  # the options of `install`
         self.log = Log()
@@ -27,6 +30,8 @@ class Session:
         self._registry: Registry | None = None
         self._journal: Journal | None = None  # of the Tape that is open, or on its way down
         self._detach_after_tape = False
+        self.script: Script | None = None  # of the frozen function whose Python is running
+        self.mode: Any = None  # a `Mode`, while each launch stands for another
 
     # Switching on and off
 
@@ -43,7 +48,8 @@ class Session:
 
     def detach(self) -> None:
         """An open Tape is seen through to its end first."""
-        self._detach_after_tape = self._journal is not None or hasattr(state.runtime().target_tape, "adstack_floats")
+        has_floats = hasattr(state.runtime().target_tape, "adstack_floats")
+        self._detach_after_tape = self._journal is not None or self.mode is not None or has_floats
         if not self._detach_after_tape:
             self._patches.undo()
             self.installed = self._registry = None
@@ -110,12 +116,27 @@ class Session:
         if self._journal:
             self._journal.look_for_lost_fields(state.runtime().grad_replaced)
 
+    # What the modes ask of the dispatcher
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._journal
+
+    @abc.abstractmethod
+    def journal_of(self, tape: Any, first: Instance | None) -> Journal | None: ...
+
+    @abc.abstractmethod
+    def untaped_command(self, launch: Launch) -> Command: ...
+
+    @abc.abstractmethod
+    def unscripted(self) -> contextlib.AbstractContextManager: ...
+
     # Kernels
 
     @property
     def registry(self) -> Registry:
         if self._registry is None or self._registry.runtime is not state.runtime():
-            self._registry, self._journal = Registry(), None
+            self._registry, self._journal, self.mode = Registry(), None, None
         return self._registry
 
     def differentiates(self, kernel: Any) -> bool:

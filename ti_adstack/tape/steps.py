@@ -21,6 +21,7 @@ class Step:
     # The records of one that opens a group serve the adjoint of the one that closes it, so no checkpoint parts them.
     opens_group = closes_group = False
     before_adjoint: Command | None = None  # runs when the way down has come this far
+    stands_for_launches = False  # what it writes is computed, though it is no launch itself
     counts_trips = False  # `stack_bytes` is known only when the way down gets there
 
     def __init__(

@@ -59,4 +59,6 @@ class Usage:
 
 
 def computes(step: Step) -> bool:
-    return isinstance(step, LaunchStep) and not (step.is_differentiated and step.launch.is_fill)
+    if isinstance(step, LaunchStep):
+        return not (step.is_differentiated and step.launch.is_fill)
+    return step.stands_for_launches

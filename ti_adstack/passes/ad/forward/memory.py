@@ -86,5 +86,5 @@ def clear_cell(forward: Forward, op: Cell) -> None:
         b.store(buffer, index, const(buffer.type, 0))
 
     for buffer in [buffer for field in op.cleared for _, buffer in forward.tangents_of(field)]:
-        if buffer not in op.cleared:
+        if not any(field.handle is buffer.handle for field in op.cleared):
             recipes.each_below(b, op, forward.map(op.args), buffer, functools.partial(clear, buffer))

@@ -76,7 +76,7 @@ class _Sweep(Forward):
     def effect(self, op: Op) -> Sequence[Value]:
         zeros = [const(result.type, 0) for result in op.results]
         if isinstance(op, Custom):
-            return ()  # a result that is read back has other uses now
+            return zeros  # a result that is read back has other uses now
         if self.is_awarding:
             if isinstance(op, Atomic) and memory.needs_order(self, op):
                 memory.award(self, op)

@@ -1,0 +1,1 @@
+"""Derivatives of whole simulations beyond the gradient."""

@@ -1,0 +1,220 @@
+"""Products of the Jacobian and of the Hessian with vectors, through whole simulations."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import taichi as ti
+
+from ti_adstack.errors import OptionError, calling_line
+from ti_adstack.executor.commands import Command
+from ti_adstack.host import arrays, fields, kernels, state, twins
+from ti_adstack.host.elements import Element
+from ti_adstack.host.stores import HostStore
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.ir.types import BY_NAME
+from ti_adstack.launch.launch import Launch
+from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.modes.tangents import TangentMode
+
+
+def hvp(
+    function: Callable[..., Any], *args: Any, loss: Any, inputs: Sequence[Any], vectors: Sequence[Any]
+) -> list[Any]:
+    """The Hessian of `loss` in the `inputs`, times `vectors`: a numpy array for each input, like its `to_numpy()`.
+
+    `function(*args)` is what would stand inside `with ti.ad.Tape(loss):`. Fields and gradients are left as they were.
+    """
+    _require_function(function)
+    with along(inputs, vectors) as motion:
+        motion.meet(loss, "loss")
+        with ti.ad.Tape(loss, clear_gradients=False):
+            function(*args)
+        return [motion.tangent_of_gradient(memory) for memory in inputs]
+
+
+def jvp(
+    function: Callable[..., Any], *args: Any, outputs: Sequence[Any], inputs: Sequence[Any], vectors: Sequence[Any]
+) -> list[Any]:
+    """The Jacobian of the `outputs` in the `inputs`, times `vectors`. Fields are left as they were."""
+    _require_function(function)
+    with along(inputs, vectors, with_gradients=False) as motion:
+        function(*args)
+        return [motion.tangent(memory) for memory in outputs]
+
+
+@contextlib.contextmanager
+def along(inputs: Sequence[Any], vectors: Sequence[Any], with_gradients: bool = True) -> Iterator["Motion"]:
+    """Forward mode, in which the inputs move along the vectors. All that the block changes is put back at its end.
+
+    With `with_gradients`, every gradient starts at zero, and a Tape or `kernel.grad()` in the block gives it a tangent.
+    """
+    if not all(isinstance(x, (list, tuple)) for x in (inputs, vectors)) or len(inputs) != len(vectors) or not inputs:
+        raise OptionError("`inputs` and `vectors` must be lists, with a vector for each input.", calling_line())
+    if len(set(map(id, inputs))) < len(inputs):
+        raise OptionError("an input is given twice.", calling_line(), "Give it once, with the sum of its vectors.")
+    motion = Motion(with_gradients)
+    try:
+        with dispatcher.with_tangents(motion) as motion.mode:
+            for position, (memory, vector) in enumerate(zip(inputs, vectors, strict=True)):
+                motion.set_tangent(memory, vector, f"input {position}")
+            yield motion
+    finally:
+        motion.put_back()
+
+
+class Motion:
+    """Each field and array is saved, and has its tangents cleared, when it is first met."""
+
+    mode: TangentMode
+
+    def __init__(self, with_gradients: bool) -> None:
+        self._with_gradients = with_gradients
+        self._met: set[HostStore] = set()
+        self._saved: set[HostStore] = set()
+        self._models: set[Hashable] = set()
+        self._undo: list[Command] = []
+        self._held: list[Any] = []  # since stores hold ndarrays weakly
+
+    # For callers
+
+    def meet(self, memory: Any, title: str) -> list[HostStore]:
+        """A field, an ndarray or a tensor that has a gradient, and that may be written."""
+        stores = self._stores(memory, title)
+        for store in stores:
+            self._meet(store, is_written=True)
+        return stores
+
+    def set_tangent(self, memory: Any, vector: Any, title: str) -> None:
+        if isinstance(memory, ti.StructField):
+            if not isinstance(vector, dict) or set(vector) != set(_moving_members(memory)):
+                fix = f"Give a dict with the keys {_moving_members(memory)}."
+                raise OptionError(f"the vector of {title} must have an array for each member.", calling_line(), fix)
+            for key, part in vector.items():
+                self.set_tangent(memory.get_member_field(key), part, f"{title}.{key}")
+            return
+        stores, shape = self._stores(memory, title), _shape(memory)
+        values = np.asarray(vector.detach().cpu() if hasattr(vector, "detach") else vector)
+        if values.shape != shape or values.dtype.kind not in "fiub":
+            reason = (
+                f"the vector of {title} must hold real numbers in the shape {shape}, and has the shape {values.shape}."
+            )
+            raise OptionError(reason, calling_line(), "Shape it like the input's to_numpy().")
+        parts = values.reshape(*(end for _, end in stores[0].whole), len(stores))
+        for component, store in enumerate(stores):
+            self._meet(store, is_written=False)
+            twins.write_all(self._tangent(store), parts[..., component])
+
+    def tangent(self, memory: Any) -> Any:
+        return self._read(memory, self._tangent)
+
+    def tangent_of_gradient(self, memory: Any) -> Any:
+        return self._read(memory, lambda store: self._tangent(self.mode.gradient_store(store)))
+
+    def put_back(self) -> None:
+        with kernels.unobserved():
+            while self._undo:
+                self._undo.pop()()
+
+    # For the mode
+
+    def before_launch(self, launch: Launch) -> None:
+        model = launch.case.model
+        if model in self._models:
+            return
+        if not launch.arrays:
+            self._models.add(model)
+        for buffer in model.touched:
+            home = self.mode.views.homes.get(buffer)
+            if buffer.is_users and not (home and home.layer):
+                source = home.buffer if home else buffer
+                array = launch.array_of(source)
+                if not (array and isinstance(array.owner, np.ndarray)):  # which may not outlive the launch
+                    self._meet(self.mode.stores.of(source, array), buffer in model.written)
+
+    def before_write(self, element: Element) -> None:
+        memory = element.memory
+        self._meet(
+            self.mode.stores.of(memory) if isinstance(memory, Buffer) else self._array_store(memory, "array"), True
+        )
+
+    # Memory
+
+    def _meet(self, store: HostStore, is_written: bool) -> None:
+        if store not in self._met:
+            self._met.add(store)
+            self._held.append(store.array and store.array.owner)
+            if tangent := self.mode.tangent_store(store):
+                self.mode.clear(tangent)
+            if self._with_gradients and store.buffer.grad:
+                self._meet_gradient(store)
+        if is_written and store not in self._saved:
+            self._saved.add(store)
+            if structure := store.buffer.structure:
+                self._meet(self.mode.stores.of(structure), is_written=True)
+            self._undo.append(self.mode.save(store))
+
+    def _meet_gradient(self, store: HostStore) -> None:
+        owner = store.array and store.array.owner
+        if getattr(owner, "requires_grad", False) and owner.grad is None:  # type: ignore[union-attr]
+            self._undo.append(functools.partial(setattr, owner, "grad", None))
+        if (gradient := self.mode.gradient_store(store)) and gradient not in self._saved:
+            self._meet(gradient, is_written=True)
+            self.mode.clear(gradient)
+
+    def _tangent(self, store: HostStore | None) -> HostStore:
+        tangent = store and self.mode.tangent_store(store)
+        assert tangent
+        return tangent
+
+    def _read(self, memory: Any, twin_of: Callable[[HostStore], HostStore]) -> Any:
+        if isinstance(memory, ti.StructField):
+            return {key: self._read(memory.get_member_field(key), twin_of) for key in _moving_members(memory)}
+        stores = self._stores(memory, "an output")
+        for store in stores:
+            self._meet(store, is_written=False)
+        return np.stack([twins.read_all(twin_of(store)) for store in stores], axis=-1).reshape(_shape(memory))
+
+    def _stores(self, memory: Any, title: str) -> list[HostStore]:
+        if isinstance(memory, ti.Field) and not isinstance(memory, ti.StructField):
+            state.runtime().materialize()
+            if all(buffer.grad for buffer in fields.buffers_of(memory)):
+                return [self.mode.stores.of(buffer) for buffer in fields.buffers_of(memory)]
+        elif getattr(memory, "requires_grad", False) or (isinstance(memory, ti.Ndarray) and memory.grad is not None):
+            return [self._array_store(memory, title)]
+        fix = "Pass a field or an ndarray with needs_grad=True, or a tensor with requires_grad=True."
+        raise OptionError(f"{title} has no gradient.", calling_line(), fix)
+
+    def _array_store(self, memory: Any, title: str) -> HostStore:
+        array = arrays.describe(memory, state.device().is_cpu)
+        type = (
+            BY_NAME[str(memory.dtype).replace("torch.float", "f")] if array.is_external else state.ir_type(memory.dtype)
+        )
+        buffer = Buffer(title, type, (), Space.ARRAY)
+        if array.is_external or memory.grad is not None:
+            buffer.grad = Buffer(f"{title}.grad", type, (), Space.ARRAY, is_gradient=True)
+        return self.mode.stores.of(buffer, array)
+
+
+def _shape(memory: Any) -> tuple[int, ...]:
+    if isinstance(memory, ti.MatrixField):
+        return (*memory.shape, *(memory.n, memory.m)[: memory.ndim])
+    return (*memory.shape, *getattr(memory, "element_shape", ()))
+
+
+def _moving_members(memory: Any) -> list[str]:
+    def moves(member: Any) -> bool:
+        return (
+            bool(_moving_members(member))
+            if isinstance(member, ti.StructField)
+            else bool(fields.buffers_of(member)[0].grad)
+        )
+
+    return [key for key in memory.keys if moves(memory.get_member_field(key))]
+
+
+def _require_function(function: Any) -> None:
+    if not callable(function):
+        raise OptionError(f"{function!r} is not a function.", calling_line(), "Pass the function, with no call.")

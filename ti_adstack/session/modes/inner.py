@@ -1,0 +1,128 @@
+"""A derivative inside a Tape, as one step of that Tape.
+
+The inner derivative takes gradients g to J^T g, where J is the Jacobian of its launches. Let u be the outer adjoint of
+the result. Then the outer adjoint of g is J u, the tangent of the launches along u. The outer adjoint of their inputs
+is the gradient of g . J u. So the step's adjoint runs the launches with their tangents, on a Tape of its own.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ti_adstack.errors import Location
+from ti_adstack.executor.commands import Command, run_each
+from ti_adstack.ir.nodes import Param
+from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.forward import Forward
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import Recorded
+from ti_adstack.memory.heap import Heap, chunk_bytes
+from ti_adstack.memory.parts import Part, Touches
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.stores import Copy
+from ti_adstack.options import Options
+from ti_adstack.session.log import Log
+from ti_adstack.session.registry import Registry
+from ti_adstack.session.steps import LaunchStep, key_of
+from ti_adstack.tape.steps import Step
+from ti_adstack.tape.tape import Tape
+
+
+class Again(NamedTuple):
+    """A launch to be run once more, with the draws that it had."""
+
+    launch: Launch
+    is_differentiated: bool
+    seeds: dict[Param, int]
+
+
+class Workshop:
+    """What the inner derivatives of a program share. They take a quarter of the budget, as stacks do."""
+
+    def __init__(self, registry: Registry, log: Log, options: Options) -> None:
+        self.registry, self.log = registry, log
+        self.budget, self.is_hard = options.budget // 4, options.memory_budget is not None
+        self.heap = Heap(registry.scratch.allocate, self.budget)
+        self.spare_bytes = self.budget // 4  # for Tapes that stay ready to be run again
+
+
+class Rerun:
+    """Runs some launches forwards and then backwards."""
+
+    def __init__(self, launches: Sequence[Again], workshop: Workshop) -> None:
+        self._launches, self._workshop = launches, workshop
+        self._keys = [key_of(launch, is_differentiated) for launch, is_differentiated, _ in launches]
+        self._ready: Tape | None = None
+
+    def compile(self) -> None:
+        """Whatever can be refused is refused here."""
+        for launch, is_differentiated, _ in self._launches:
+            if is_differentiated:
+                Backward.of(launch, Forward.of(launch, is_taped=True), self._workshop.budget).compile()
+
+    def __call__(self) -> None:
+        shop = self._workshop
+        tape = self._ready or Tape(shop.budget - shop.budget // 4, shop.is_hard, shop.registry.scratch.allocate)
+        tape.begin()
+        try:
+            if not tape.follow_all(self._keys):
+                for again, key in zip(self._launches, self._keys, strict=True):
+                    if not tape.follow(key):
+                        self._record(tape, again, key)
+            backward, statistics = tape.vjp()
+            backward()
+        finally:
+            tape.end()
+        shop.log.launches.update(
+            launch.instance for launch, is_differentiated, _ in self._launches if is_differentiated
+        )
+        size = statistics.peak_bytes and max(statistics.peak_bytes, chunk_bytes(tape.budget))
+        if self._ready is None and size <= shop.spare_bytes and not any(seeds for _, _, seeds in self._launches):
+            self._ready, shop.spare_bytes = tape, shop.spare_bytes - size
+
+    def _record(self, tape: Tape, again: Again, key: Hashable) -> None:
+        launch, registry = again.launch, self._workshop.registry
+        # The order of atomics must be the same in every run.
+        launch = launch.replayed() if tape.history.segments or launch.instance.trace.may_differ_on_replay else launch
+        touches = launch.touches(registry.stores, again.is_differentiated)
+        step = _Repeated(launch, touches, again.is_differentiated, key, registry, self._workshop.log)
+        step.recorded = Recorded(again.seeds, {}, {})
+        tape.record(step)
+
+
+class _Repeated(LaunchStep):
+    """It draws nothing new, and prints nothing."""
+
+    def forward(self, parts: Sequence[Part], heap: Heap, is_replay: bool) -> tuple[list[Command], list[Copy]]:
+        return super().forward(parts, heap, is_replay=True)
+
+
+class InnerStep(Step):
+    can_replay = counts_trips = stands_for_launches = True
+
+    def __init__(
+        self, touches: Touches, run: Command, tangents: Rerun | None, heap: Heap, key: Hashable, where: Location | None
+    ) -> None:
+        """With no `tangents`, no gradient passes through it."""
+        adjoint = tangents and functools.partial(_leaving, touches.writes, heap, tangents)
+        super().__init__(touches._replace(needs_on_entry=touches.reads) if tangents else touches, run, adjoint, key)
+        self._tangents, self._where = tangents, where
+
+    def line_of(self, op: object) -> Location | None:
+        return self._where
+
+    def compile_adjoint(self) -> None:
+        if self._tangents:
+            self._tangents.compile()
+            self._tangents = None
+
+
+def _leaving(parts: Sequence[Part], heap: Heap, command: Command) -> None:
+    """Runs a command, and leaves these parts as they were."""
+    before = Snapshot(heap)
+    for store, box, _ in parts:
+        before.save(store, box)
+    try:
+        command()
+    finally:
+        run_each(before.restoring())

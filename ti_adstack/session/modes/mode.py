@@ -1,0 +1,73 @@
+"""What the dispatcher asks of a mode."""
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ti_adstack.compile.derived import DerivedInstance, Recipe, Views
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
+from ti_adstack.executor.commands import Command
+from ti_adstack.host.elements import Element
+from ti_adstack.launch.launch import Launch
+from ti_adstack.session.python.follower import has_tracked
+from ti_adstack.session.registry import Registry
+
+
+class Mode(abc.ABC):
+    """It lasts as long as the launches that it knows, and is switched on and off."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry, self.views = registry, Views(registry.twins)
+        self._instances: dict[tuple, DerivedInstance] = {}
+
+    def instance(self, base: Instance, key: Hashable, recipe: Callable[[], Recipe]) -> DerivedInstance:
+        if (base, key) not in self._instances:
+            self._instances[base, key] = DerivedInstance(base, self.views, recipe())
+        return self._instances[base, key]
+
+    @abc.abstractmethod
+    def route(self, launch: Launch, args: tuple) -> Launch | Command:
+        """The launch to run in its place, or a command that does all that is to be done."""
+
+    @abc.abstractmethod
+    def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
+        """The same for those of a frozen function, with what makes their one command for outside a Tape."""
+
+    @abc.abstractmethod
+    def route_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Command | None:
+        """For a kernel that we cannot analyse. None leaves it to run as it would in no mode."""
+
+    @abc.abstractmethod
+    def run_adjoint(self, launch: Launch, args: tuple) -> None: ...
+
+    @abc.abstractmethod
+    def before_read(self) -> None: ...
+
+    @abc.abstractmethod
+    def before_write(self, element: Element, value: Any, write: Command) -> None: ...
+
+    def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
+        """For a field's buffer or an ndarray with no gradient: what finds the element that has one in its place."""
+        return None
+
+    def before_clearing(self, places: Sequence[Any]) -> None:
+        """These gradients are about to be cleared with no launch."""
+        return
+
+
+def require_plain(tapes: Sequence[Any], values: Sequence[Any]) -> None:
+    """Floats that pass through Python carry a gradient, but no tangent."""
+    if any(has_tracked(tape, values) for tape in tapes):
+        reason = "this float has a gradient and has passed through Python, so it has no second derivative."
+        fix = "Keep it in a field. If no gradient is meant, say so with float()."
+        raise UnsupportedError(reason, calling_line(), fix)
+
+
+def floats_among(launch: Launch, args: tuple) -> list[Any]:
+    return [get(args) for get in launch.instance.trace.scalars.values()] if args and launch.takes_floats else []
+
+
+def too_deep() -> AdstackError:
+    reason = "this derivative is inside two others, and third derivatives are not supported."
+    return UnsupportedError(reason, calling_line(), "Take the innermost one inside its kernel, with ti_adstack.func.")

@@ -1,0 +1,373 @@
+"""A Tape with `kernel.grad()` or another Tape inside it.
+
+From the first of those on, each gradient that is touched has two twins. The inner one takes its place for kernels, as
+a field like any other, and the outer one is that field's gradient. So `.grad` is free for the Tape's own backward pass.
+Until then Python is shown the inner values in it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import taichi as ti
+
+from ti_adstack.compile.derived import Home, Layer, Recipe, Role
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, Location, UnsupportedError, calling_line
+from ti_adstack.executor.commands import Command, chained, run_each
+from ti_adstack.host import elements, forward_mode, twins
+from ti_adstack.host.elements import Element
+from ti_adstack.host.stores import HostStore
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.launch import checks
+from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.derived import derive, flows, store_at
+from ti_adstack.launch.forward import Forward
+from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import NOTHING, Recorded
+from ti_adstack.memory.parts import BoxSet, Covers, Touches
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.session.journal import Journal
+from ti_adstack.session.modes.inner import Again, InnerStep, Rerun, Workshop
+from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
+from ti_adstack.session.session import Session
+from ti_adstack.session.steps import LaunchStep
+from ti_adstack.tape.steps import Step
+
+_MOST_DERIVATIVES = 32_768
+_USE_A_TAPE = "Put the kernel in a ti.ad.Tape of its own, in place of calling its `grad`."
+
+
+class _Gradient(NamedTuple):
+    shown: HostStore  # the user's `.grad`
+    inner: HostStore
+    outer: HostStore
+
+
+class _Derivative(NamedTuple):
+    touches: Touches
+    gradients: list[_Gradient]
+    run: Command
+    tangents: Rerun | None
+
+
+@dataclasses.dataclass
+class _InnerTape:
+    """Its launches run once for Python's sake, and are undone. Then they run with their adjoints, as one step."""
+
+    tape: Any
+    in_block: bool
+    before: Snapshot
+    launches: list[Again] = dataclasses.field(default_factory=list)
+    touched: Covers = dataclasses.field(default_factory=Covers)
+
+
+class NestedMode(Mode):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.registry)
+        self._session = session
+        self._derivatives: dict[Hashable, _Derivative] = {}
+        self._workshop: Workshop | None = None
+        self.begin(None)
+
+    def begin(self, tape: Any) -> None:
+        self.tape = tape
+        self.inner: _InnerTape | None = None
+        self._adopted: dict[HostStore, _Gradient] = {}
+        self._used: set[_Gradient] = set()  # by an inner derivative
+        self._unshown: set[_Gradient] = set()
+
+    def end(self, has_failed: bool) -> None:
+        """A gradient that no inner derivative used is still a seed, as it is on any Tape."""
+        if not has_failed:
+            self._unshown -= self._used
+            run_each(twins.clearing(gradient.shown) for gradient in self._used)
+            run_each(twins.clearing(gradient.outer) for gradient in self._adopted.values())
+        self.before_read()
+        self.begin(None)
+
+    # Launches
+
+    def route(self, launch: Launch, args: tuple) -> Launch | Command:
+        if self.inner:
+            require_plain([self.tape, self.inner.tape], floats_among(launch, args))
+            return self._collect(self.inner, launch)
+        known = launch.derived.get(self)
+        if known is None:
+            known = self._redirected(launch)
+            if not launch.arrays:  # any of which may turn out to be a gradient
+                launch.derived[self] = known
+        routed, gradients, written = known
+        self._adopt(gradients, launch.instance)
+        self._unshown.update(written)
+        return routed
+
+    def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
+        routed: list[Any] = [self.route(launch, ()) for launch in launches]
+        if not self.inner:
+            return routed, untaped
+        commands = [self._session.untaped_command(x) if isinstance(x, Launch) else x for x in routed]
+        return launches, lambda: chained(commands)
+
+    def route_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Command | None:
+        if self.inner or (self._adopted and instance.may_touch_gradients):
+            raise error
+        return None
+
+    def _redirected(self, launch: Launch) -> tuple[Launch, list[_Gradient], list[_Gradient]]:
+        model = launch.case.model
+        found = {b: gradient for b in self._gradients_in(launch) if (gradient := self._gradient(launch, b))}
+        if not found:
+            return launch, [], []
+        buffers = frozenset(found)
+
+        def role(buffer: Buffer) -> Role | None:
+            return Role(Home(buffer, Layer.INNER), Home(buffer, Layer.OUTER)) if buffer in buffers else None
+
+        routed = derive(launch, self.instance(launch.instance, buffers, lambda: Recipe("nested", role)))
+        return routed, list(found.values()), [found[buffer] for buffer in found if buffer in model.written]
+
+    def _gradients_in(self, launch: Launch) -> list[Buffer]:
+        def is_gradient(buffer: Buffer) -> bool:
+            store = buffer in launch.arrays and self.registry.stores.get(launch.arrays[buffer].key)
+            return buffer.is_gradient or bool(store and store.is_gradient)
+
+        return [buffer for buffer in launch.case.model.touched if buffer.is_users and is_gradient(buffer)]
+
+    # Gradients
+
+    def _gradient(self, launch: Launch, buffer: Buffer) -> _Gradient | None:
+        """None if it cannot have twins."""
+        if not can_nest(launch, buffer):
+            return None
+        homes = [Home(buffer, layer) for layer in (None, Layer.INNER, Layer.OUTER)]
+        if buffer.space is Space.FIELD:
+            self.views.twins.make_fields(homes[1:])
+        return _Gradient(*(store_at(launch, home, self.views, self.registry.stores) for home in homes))
+
+    def _adopt(self, gradients: Iterable[_Gradient], instance: Instance) -> None:
+        for gradient in gradients:
+            if gradient.shown not in self._adopted:
+                journal, (shown, inner, _) = self._journal(instance), gradient
+                self._adopted[shown] = gradient
+                if not journal.tape.follow(gradient):
+                    _require_constant(journal, shown)
+                    touches = Touches(writes=[(inner, inner.whole, None)])
+                    journal.tape.record(Step(touches, twins.copying(shown, inner), key=gradient))
+
+    def _journal(self, instance: Instance | None) -> Journal:
+        journal: Any = self._session.journal_of(self.tape, instance)  # None only until the first launch
+        return journal
+
+    # Python between launches
+
+    def before_read(self) -> None:
+        while self._unshown:
+            shown, inner, _ = self._unshown.pop()
+            twins.copying(inner, shown)()
+
+    def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
+        """So that the Tape follows a gradient that Python reads."""
+        gradient = self._adopted.get(self.registry.stores.get(elements.key_of(memory)))  # type: ignore[arg-type]
+        if gradient is None:
+            return None
+        shown, inner, outer = gradient
+        if inner.array and outer.array:
+            return functools.partial(Element, twins.ArrayPair(inner.array.owner.arr, outer.array.owner))
+        twin = dataclasses.replace(inner.buffer, grad=outer.buffer)
+        return lambda index: Element(twin, (*(start for start, _ in shown.element(index)), *index[len(shown.whole) :]))
+
+    def before_write(self, element: Element, value: Any, write: Command) -> None:
+        store, in_block = self.registry.stores.get(element.key), self.registry.runtime.grad_replaced
+        if self.inner or store in self._adopted:
+            require_plain([self.tape, self.inner and self.inner.tape], [value])
+        if store is None:
+            return
+        box, journal = store.element(element.indices), self._journal(None)
+        if self.inner:
+            in_block = self.inner.in_block
+            if self.inner.touched.holds(store, box):
+                reason = "Python writes to an element that a launch has used, on a Tape that is inside another."
+                raise UnsupportedError(reason, calling_line(), "Make the write in a kernel.")
+            self._session.journal_of(self.inner.tape, None)
+            if journal:
+                journal.write_element(element, value, in_block, write)
+        if gradient := self._adopted.get(store):
+            self._write = functools.partial(twins.write_element, gradient.inner, box, value)
+            cut = None if in_block else functools.partial(twins.write_element, gradient.outer, box, 0.0)
+            key, touches = (gradient, box, in_block), Touches(writes=[(gradient.inner, box, None)])
+            journal.put(key, lambda: Step(touches, lambda: self._write(), cut, key), in_block)
+
+    # `kernel.grad()`
+
+    def run_adjoint(self, launch: Launch, args: tuple) -> None:
+        if self.inner:
+            raise too_deep()
+        model, registry = launch.case.model, self.registry
+        require_plain([self.tape], floats_among(launch, args))
+        if launch.case.resolution.overlaps:
+            checks.check_overwrites(
+                launch, functools.partial(registry.events.still_overwritten, launch, args), _USE_A_TAPE
+            )
+        if model.always_recorded or model.activity.read_back:
+            op = min(model.always_recorded, key=lambda op: op.where or model.program.where, default=model.program)
+            reason = "the gradient of this kernel needs values that it overwrites, and is itself differentiated."
+            raise UnsupportedError(reason, op.where, _USE_A_TAPE)
+        seeds = registry.pending.take(launch)[1].seeds if model.leaves_records else {}
+        self._put([Again(launch, True, seeds)], True, registry.runtime.grad_replaced)
+
+    # An inner Tape
+
+    def open_inner(self, tape: Any, enter: Callable[[], Any]) -> Any:
+        if self.inner:
+            raise too_deep()
+        if tape.validation or tape.grad_checker or not isinstance(tape.loss, (ti.Field, ti.Ndarray)):
+            reason = "a Tape inside another takes a field or an ndarray for its loss, and makes no checks."
+            raise UnsupportedError(reason, calling_line(), "Check the inner Tape by itself, with ti_adstack.gradcheck.")
+        entered = enter()  # which clears, on the outer Tape
+        tape.adstack_is_inner = True
+        self.inner = _InnerTape(tape, self.registry.runtime.grad_replaced, Snapshot(self._shop(None).heap))
+        return entered
+
+    def close_inner(self, has_failed: bool) -> None:
+        inner, self.inner = self.inner, None
+        assert inner
+        self.registry.runtime.target_tape = self.tape
+        try:
+            if not has_failed:
+                if not inner.tape.eval_on_exit:
+                    raise UnsupportedError("a Tape inside another cannot put off its gradient.", calling_line())
+                run_each(inner.before.restoring())
+                with self._session.unscripted():
+                    inner.tape.loss.grad.fill(1.0)
+                if inner.launches:
+                    self._put(inner.launches, False, inner.in_block)
+                inner.tape.gradient_evaluated = True
+        finally:
+            if not inner.tape.gradient_evaluated and (journal := self._journal(None)):
+                reason = "a Tape inside this one failed, so this one has no gradient."
+                journal.failure = journal.failure or AdstackError(reason, calling_line())
+
+    def _collect(self, inner: _InnerTape, launch: Launch) -> Launch | Command:
+        in_block = self.registry.runtime.grad_replaced and not inner.in_block
+        if in_block and not forward_mode.is_in_no_grad():
+            reason = "this block has a gradient of its own, on a Tape that is inside another."
+            raise UnsupportedError(reason, calling_line(), "Give the function in it a ti_adstack.custom_derivative.")
+        if not in_block and any(
+            op.buffer.space is Space.RESULT and any(x.grad for x in found) for op, found in flows(launch.case.model)
+        ):
+            _refuse(f"`{launch.instance.name}` returns a float", calling_line(), "Leave the result in a field.")
+        routed = launch.derived.get((self, "inner")) or self._into_inner(launch)
+        reads, writes, *_ = launch.touches(self.registry.stores, with_needs=False)
+        inner.touched.add([*reads, *writes])
+        for store, box, _ in writes:
+            inner.before.save(store, box)
+        seeds = self.registry.seeds.next() if launch.case.model.draws else {}
+        inner.launches.append(Again(launch, not in_block, seeds))
+        if not seeds:
+            return routed
+        forward = Forward(routed, is_taped=False, keeps_records=False)
+        return lambda: (forward.recorder(routed, (), None)[0](seeds, True, None), forward.result)[1]
+
+    # Both
+
+    def _into_inner(self, launch: Launch) -> Launch:
+        """Its adjoint goes to the inner twins."""
+        model, name = launch.case.model, launch.instance.name
+        where = forward_mode.users_line(launch.instance.kernel, launch.instance.where)
+        if model.foreign:
+            _refuse(f"{model.foreign.construct} is compiled by Taichi alone", model.foreign.where)
+        if launch.has_external:
+            _refuse(f"`{name}` takes a numpy array or a tensor", where, "Pass a field or an ndarray.")
+        if self._gradients_in(launch):
+            _refuse(f"`{name}` uses a gradient as a value", where, "Launch it before or after the inner derivative.")
+        for op in model.activity.ops:
+            if op.buffer and (op.buffer.container or op.buffer.space is Space.STRUCTURE):
+                _refuse("a gradient passes through a sparse field here", op.where, "Use ti_adstack.hvp.")
+
+        def role(buffer: Buffer) -> Role | None:
+            return Role(Home(buffer), Home(buffer.grad, Layer.INNER)) if buffer.grad else None
+
+        routed = derive(launch, self.instance(launch.instance, "inner", lambda: Recipe("inner", role)))
+        launch.derived[self, "inner"] = routed
+        return routed
+
+    def _with_tangents(self, launch: Launch, is_bare: bool) -> Launch:
+        def role(buffer: Buffer) -> Role | None:
+            if (grad := buffer.grad) is None:
+                return None
+            return Role(Home(buffer), Home(grad), Home(grad, Layer.OUTER), Home(grad, Layer.INNER))
+
+        recipe = functools.partial(Recipe, "second derivative", role, only_tangents=is_bare)
+        return derive(launch, self.instance(launch.instance, ("tangent", is_bare), recipe))
+
+    def _put(self, launches: list[Again], is_bare: bool, in_block: bool) -> None:
+        is_lasting = all(launch.is_lasting and not seeds for launch, _, seeds in launches)
+        key = (is_bare, in_block, *(again[:2] for again in launches)) if is_lasting else None
+        derivative = self._derivatives.get(key) or self._derivative(launches, is_bare, in_block)
+        if key and len(self._derivatives) < _MOST_DERIVATIVES:
+            self._derivatives[key] = derivative
+        touches, gradients, run, tangents = derivative
+        instance = launches[0].launch.instance
+        journal, heap = self._journal(instance), self._shop(instance).heap
+        self._adopt(gradients, instance)
+        self._used.update(gradients)
+        self._unshown.update(gradients)
+        journal.keep_arrays([again.launch for again in launches])
+        journal.put(key, lambda: InnerStep(touches, run, tangents, heap, key, calling_line()), in_block)
+
+    def _derivative(self, launches: list[Again], is_bare: bool, in_block: bool) -> _Derivative:
+        shop = self._shop(launches[0].launch.instance)
+        inner = [again._replace(launch=self._into_inner(again.launch)) for again in launches]
+        reads, writes, gradients = BoxSet(), BoxSet(), dict[Any, _Gradient]()
+        for launch, is_differentiated, _ in launches:
+            touches, footprint = launch.touches(self.registry.stores, with_needs=False), launch.case.footprint
+            reads.add(touches.reads)
+            writes.add(() if is_bare else touches.writes)
+            active = {op.buffer for op in launch.case.model.activity.ops} if is_differentiated else ()
+            for buffer, box, _ in (*footprint.reads, *footprint.writes):
+                if buffer in active and buffer.grad and (gradient := self._gradient(launch, buffer.grad)):
+                    gradients[gradient.shown] = gradient
+                    for parts in (reads, writes):
+                        parts.add([(gradient.inner, box, None)])
+        moved = [
+            again._replace(launch=self._with_tangents(again.launch, is_bare)) if again.is_differentiated else plain
+            for again, plain in zip(launches, inner, strict=True)
+            if not in_block
+        ]
+        run = self._adjoint(inner[0]) if is_bare else Rerun(inner, shop)
+        tangents = Rerun(moved, shop) if moved else None
+        return _Derivative(Touches(reads.parts(), writes.parts()), list(gradients.values()), run, tangents)
+
+    def _adjoint(self, again: Again) -> Command:
+        launch, _, seeds = again
+        backward = Backward.of(launch, Forward.of(launch, is_taped=False), self._shop(launch.instance).budget)
+        backward.compile()
+        return backward.command(Recorded(seeds, {}, {}) if seeds else NOTHING, False, self._session.log.note)
+
+    def _shop(self, instance: Instance | None) -> Workshop:
+        if self._workshop is None:
+            options = instance.options if instance else self._session.options_for(None)
+            self._workshop = Workshop(self.registry, self._session.log, options)
+        return self._workshop
+
+
+def can_nest(launch: Launch, gradient: Buffer) -> bool:
+    array = launch.array_of(gradient)
+    return not array.is_external if array else gradient.layout is not None
+
+
+def _require_constant(journal: Journal, gradient: HostStore) -> None:
+    """What earlier steps wrote to it must not have had a derivative."""
+    for step in journal.tape.steps:
+        if isinstance(step, LaunchStep) and step.is_differentiated and gradient in step.boxes:
+            written = {op.buffer for store, _, op in step.touches.writes if store is gradient}
+            for op, sources in flows(step.launch.case.model):
+                if op.buffer in written and any(source.grad for source in sources):
+                    fix = "Make the seed in a kernel that takes the array itself, and writes to its `.grad`."
+                    _refuse("this seed is made before it is known to be a gradient", op.where, fix)
+
+
+def _refuse(what: str, where: Location | None, fix: str | None = None) -> NoReturn:
+    raise UnsupportedError(f"{what}, so a derivative inside a Tape cannot be differentiated through it.", where, fix)

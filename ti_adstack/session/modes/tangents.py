@@ -1,0 +1,305 @@
+"""Forward mode: every launch moves the tangents of its buffers along with their values.
+
+A Tape inside it records those launches like any others. The adjoint of a tangent is the ordinary gradient, and the
+adjoint of a value is the tangent of that gradient. So the first is kept in `.grad`, and the second in its twin.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ti_adstack.compile.derived import Home, Layer, Recipe, Role, twin_of_array
+from ti_adstack.compile.instance import Instance
+from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
+from ti_adstack.executor.commands import Command, chained
+from ti_adstack.host import fields, forward_mode, twins
+from ti_adstack.host.elements import Element
+from ti_adstack.host.hidden_fields import stored_factors
+from ti_adstack.host.stores import HostStore, Stores
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.launch.derived import derive, flows
+from ti_adstack.launch.launch import Launch
+from ti_adstack.memory.parts import Covers, Touches
+from ti_adstack.memory.snapshots import Snapshot
+from ti_adstack.memory.stores import Copy, restore
+from ti_adstack.passes.spectral.factors import is_decomposition
+from ti_adstack.session import bare
+from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
+from ti_adstack.session.session import Session
+from ti_adstack.tape.steps import Step
+
+_IN_A_BLOCK = "Give every field on the way needs_grad=True, and keep the values out of Python."
+
+
+class Watcher(Protocol):
+    def before_launch(self, launch: Launch) -> None:
+        """Of launches that take no array, it may be shown only one for each model."""
+
+    def before_write(self, element: Element) -> None: ...
+
+
+class TangentMode(Mode):
+    def __init__(self, session: Session, uses_duals: bool) -> None:
+        """Without `uses_duals`, all tangents are in twins, and every kernel is ours."""
+        super().__init__(session.registry)
+        self._session, self.uses_duals = session, uses_duals
+        self._batches: dict[tuple, tuple] = {}
+        self._clearings: dict[HostStore, Command] = {}
+        self._rooms: dict[HostStore, Copy] = {}
+        self.begin(None, None)
+
+    def begin(self, manager: Any, watcher: Watcher | None) -> None:
+        """`manager` is the `ti.ad.FwdMode`, if there is one. With neither, it lets go of the last stretch."""
+        self._manager, self._watcher = manager, watcher
+        self.stores = Stores(self.registry.device, self.registry.stores)
+        self._unfolded: dict[Launch, None] = {}  # those that have run, and are not yet in the covers
+        self._touched, self._written = Covers(), Covers()
+        self._versions: dict[Hashable, int | None] = {}
+        self.registry.twins.forget_external_arrays()
+
+    # Memory
+
+    def home(self, buffer: Buffer) -> Home | None:
+        """Of the tangent of a field, or of an array with a gradient."""
+        if buffer.space is Space.FIELD and self.uses_duals and (dual := self.registry.twins.dual_of(buffer)):
+            return Home(dual)
+        return Home(buffer, Layer.TANGENT) if buffer.grad or buffer.is_gradient else None
+
+    def tangent_store(self, store: HostStore) -> HostStore | None:
+        """One is made if the store is a gradient, or has one."""
+        if not store.array:
+            home = self.home(store.buffer)
+            return home and self.stores.of(self.views.memory(home))
+        if not (store.buffer.grad or store.is_gradient or self._has_twin(store.array.key)):
+            return None
+        twin = self.registry.twins.array(store.array, Layer.TANGENT)
+        tangent = self.stores.of(twin_of_array(Home(store.buffer, Layer.TANGENT)), twin)
+        tangent.is_gradient |= store.is_gradient
+        return tangent
+
+    def clear(self, store: HostStore) -> None:
+        if store.array:
+            return twins.clearing(store)()
+        if store not in self._clearings:
+            self._clearings[store] = twins.clearing(store)
+        self._clearings[store]()
+
+    def save(self, store: HostStore) -> Command:
+        """It gives what puts the store back. The room for a dense field serves the next call too."""
+        if store.array or not store.restores_from_spans:
+            snapshot = Snapshot()
+            snapshot.save(store, store.whole)
+            return chained(snapshot.restoring())
+        if store not in self._rooms:
+            self._rooms[store] = store.copy(store.whole)
+        self._rooms[store].save()
+        return self._rooms[store].restore
+
+    def clear_twins(self) -> None:
+        known = self.registry.twins
+        for (buffer, layer), twin in known.fields.items():
+            if layer is Layer.TANGENT and not buffer.handle.tree.destroyed:
+                self.clear(self.stores.of(twin))
+        for (_, layer), array in list(known.arrays.items()):
+            if layer is Layer.TANGENT:
+                twins.clear_array(array)
+
+    def before_clearing(self, places: Sequence[Any]) -> None:
+        for buffer in filter(None, (fields.known_buffer(place.snode()) for place in places)):
+            if twin := self.registry.twins.fields.get((buffer, Layer.TANGENT)):
+                self.clear(self.stores.of(twin))
+
+    def _has_twin(self, key: Hashable) -> bool:
+        return (key, Layer.TANGENT) in self.registry.twins.arrays
+
+    # Launches
+
+    def route(self, launch: Launch, args: tuple) -> Launch | Command:
+        runtime, base = self.registry.runtime, launch.instance
+        if (runtime.grad_replaced and forward_mode.is_in_no_grad()) or (
+            launch.is_fill and runtime.target_tape is not None and self._sets_input(launch)
+        ):
+            routed = launch
+        elif (routed := launch.derived.get((self, self._is_second_order(), self._is_in_block()))) is None:  # type: ignore[assignment]
+            model = launch.case.model
+            if (self._manager and (model.is_native or not base.is_ours)) or model.foreign:
+                reason = f"`{base.name}` is left to Taichi's own autodiff, which has no second derivatives."
+                return self._in_stock_mode(base, args, UnsupportedError(reason, (model.foreign or base).where))
+            routed = self._routed(launch)
+        if launch.takes_floats and routed is not launch:
+            require_plain([runtime.target_tape], floats_among(launch, args))
+        if routed not in self._unfolded:
+            self._unfolded[routed] = None
+            if self._watcher:
+                self._watcher.before_launch(routed)
+        return routed
+
+    def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
+        in_block = self._is_in_block()
+        key = (id(launches), self._is_second_order(), in_block, in_block and forward_mode.is_in_no_grad())
+        if key not in self._batches:
+            if len(self._batches) >= 1024:
+                self._batches.clear()
+            routed: list[Any] = [self.route(launch, ()) for launch in launches]
+            samples = {launch if launch.arrays else launch.case.model: launch for launch in routed}
+            command = functools.cache(lambda: chained(map(self._session.untaped_command, routed)))
+            self._batches[key] = launches, routed, dict.fromkeys(routed), list(samples.values()), command
+        _, routed, distinct, shown, command = self._batches[key]
+        self._unfolded |= distinct
+        for launch in shown if self._watcher else ():
+            assert self._watcher
+            self._watcher.before_launch(launch)
+        return routed, command
+
+    def route_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Command | None:
+        if self._manager and self.registry.runtime.grad_replaced and forward_mode.is_in_no_grad():
+            return None
+        return self._in_stock_mode(instance, args, error)
+
+    def run_adjoint(self, launch: Launch, args: tuple) -> None:
+        if self.registry.runtime.target_tape is not None:
+            raise too_deep()
+        if launch.case.model.is_native or (self._manager and not launch.instance.is_ours):
+            reason = f"`{launch.instance.name}` is left to Taichi's own autodiff, which has no second derivatives."
+            raise UnsupportedError(reason, calling_line(), "Call this after the `with` block.")
+        routed = self._derived(launch, again=True)
+        if self._watcher:
+            self._watcher.before_launch(routed)
+        bare.run_adjoint(routed, args, self.registry, self._session.log, self._is_descending())
+
+    def _routed(self, launch: Launch) -> Launch:
+        model, again, in_block = launch.case.model, self._is_second_order(), self._is_in_block()
+        extra = self._arrays_with_tangents(launch)
+
+        def moves(buffer: Buffer) -> bool:
+            return buffer.space in (Space.FIELD, Space.ARRAY) and (buffer in extra or bool(self.home(buffer)))
+
+        for op, sources in flows(model) if in_block else ():
+            if not moves(op.buffer) and any(map(moves, sources)):
+                reason = (
+                    "a value with a tangent leaves for memory that has none, in a block with a gradient of its own."
+                )
+                raise UnsupportedError(reason, forward_mode.users_line(launch.instance.kernel, op.where), _IN_A_BLOCK)
+        is_still = launch.instance.is_ours and not any(map(moves, model.written))
+        routed = launch if is_still else self._derived(launch, again)
+        # An array with no gradient may gain a tangent later.
+        if all(buffer.grad or buffer in extra or not buffer.type.is_float for buffer in launch.arrays):
+            launch.derived[self, again, in_block] = routed
+        for buffer in extra:
+            self.tangent_store(self.stores.of(buffer, launch.arrays[buffer]))
+        self._require_unchanged(launch)
+        return routed
+
+    def _sets_input(self, fill: Launch) -> bool:
+        """As a Tape sees it: no launch has written the memory, and none has used other values than these."""
+        self._fold()
+        stores: list[Any] = [store for store, _, _ in fill.touches(self.stores, with_needs=False).writes]
+        if any(store in self._written or store.is_sparse for store in stores):
+            return False
+        if not any(store in self._touched for store in stores):
+            return True
+        before, saved = [store.contents() for store in stores], [store.save(store.whole) for store in stores]
+        self._session.untaped_command(fill)()
+        is_same = all(np.array_equal(old, store.contents()) for old, store in zip(before, stores, strict=True))
+        restore(saved)
+        return is_same
+
+    def _derived(self, launch: Launch, again: bool) -> Launch:
+        base, model, extra = launch.instance, launch.case.model, self._arrays_with_tangents(launch)
+        # Only decompositions tell the two apart, and `kernel.grad()` should find the records of either.
+        again = again or not (len(stored_factors()) or any(map(is_decomposition, model.activity.around)))
+        role = functools.partial(self._role, extra)
+        return derive(launch, self.instance(base, (again, extra), lambda: Recipe("tangent", role, again)))
+
+    def _role(self, extra: frozenset[Buffer], buffer: Buffer) -> Role | None:
+        tangent = Home(buffer, Layer.TANGENT) if buffer in extra else self.home(buffer)
+        if tangent is None:
+            return None
+        if buffer.grad is None:
+            return Role(Home(buffer), tangent=tangent)
+        return Role(Home(buffer), Home(buffer.grad, Layer.TANGENT), tangent, Home(buffer.grad))
+
+    def _arrays_with_tangents(self, launch: Launch) -> frozenset[Buffer]:
+        """Of those with no gradient."""
+        plain = ((buffer, array.key) for buffer, array in launch.arrays.items() if not buffer.grad)
+        return frozenset(buffer for buffer, key in plain if buffer.type.is_float and self._has_twin(key))
+
+    def _in_stock_mode(self, instance: Instance, args: tuple, error: AdstackError) -> Command:
+        if self._manager is None or self._is_second_order():
+            raise error
+        return functools.partial(forward_mode.call_in_stock_mode, self._manager, instance.kernel, args)
+
+    def _is_second_order(self) -> bool:
+        return self.registry.runtime.target_tape is not None or self._session.journal is not None
+
+    def _is_descending(self) -> bool:
+        return bool(self._session.journal and self._session.journal.is_descending)
+
+    def _is_in_block(self) -> bool:
+        """Or in its `grad_for`."""
+        return self.registry.runtime.grad_replaced or self._is_descending()
+
+    # Python between launches
+
+    def before_read(self) -> None:
+        if self._is_in_block() and self._is_second_order() and not forward_mode.is_in_no_grad():
+            reason = "Python reads a value in a block with a gradient of its own, so its second derivative is lost."
+            raise UnsupportedError(reason, calling_line(), _IN_A_BLOCK)
+
+    def before_write(self, element: Element, value: Any, write: Command) -> None:
+        """As under a Tape, what is written before any launch has touched it is an input, and keeps its tangent."""
+        require_plain([self.registry.runtime.target_tape], [value])
+        if self._watcher:
+            self._watcher.before_write(element)
+        self._fold()
+        store = self.stores.get(element.key)
+        tangent = store and self.tangent_store(store)
+        if store is None or tangent is None:
+            return
+        box, runtime = store.element(element.indices), self.registry.runtime
+        is_overwritten = self._written.holds(store, box) or (
+            self._touched.holds(store, box) and not element.holds(value)
+        )
+        if not (is_overwritten or store.is_gradient) or (runtime.grad_replaced and forward_mode.is_in_no_grad()):
+            return
+        clear, journal = functools.partial(twins.write_element, tangent, box, 0.0), self._session.journal
+        if journal is None or journal.host_tape is not runtime.target_tape:
+            clear()
+            return (
+                journal.note_write_by_call(tangent.array.key if tangent.array else tangent.buffer) if journal else None
+            )
+        cut = None if runtime.grad_replaced or store.is_gradient else self._cut(store, box)
+        key = (tangent, box, cut is None)
+        journal.put(key, lambda: Step(Touches(writes=[(tangent, box, None)]), clear, cut, key), runtime.grad_replaced)
+
+    def _cut(self, store: HostStore, box: Any) -> Command | None:
+        gradient = self.gradient_store(store)
+        twin = gradient and self.tangent_store(gradient)
+        return functools.partial(twins.write_element, twin, box, 0.0) if twin else None
+
+    def gradient_store(self, store: HostStore) -> HostStore | None:
+        return forward_mode.gradient_store(store, self.stores)
+
+    def _fold(self) -> None:
+        for launch in self._unfolded:
+            reads, writes, *_ = launch.touches(self.stores, with_needs=False)
+            if not launch.is_fill:
+                self._touched.add([*reads, *writes])
+                self._written.add(writes)
+        self._unfolded = {}
+
+    def _require_unchanged(self, launch: Launch) -> None:
+        """No tangent follows what torch does to a tensor."""
+        for buffer, array in launch.arrays.items():
+            if buffer.grad and array.base and array.base.key != array.key:
+                reason = f"`{buffer.name}` is a view of a tensor, whose other views would not share its tangent."
+                raise UnsupportedError(reason, calling_line(), "Pass the whole tensor, or a clone.")
+            if (
+                buffer.grad
+                and array.is_external
+                and self._versions.setdefault(array.key, array.version) != array.version
+            ):
+                reason = f"torch has changed `{buffer.name}` since an earlier launch, and its tangent cannot follow."
+                raise UnsupportedError(reason, calling_line(), "Make the change in a kernel.")
