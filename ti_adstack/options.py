@@ -1,6 +1,7 @@
 """The options of `install` and `differentiable`, checked when they are given."""
 
 import dataclasses
+import decimal
 import difflib
 import numbers
 import re
@@ -58,20 +59,21 @@ def _require_choice(what: str, value: object, choices: list[str]) -> None:
 
 def parse_size(size: object) -> int:
     """Bytes, from a number or from text such as `512MB` (powers of 1000) or `0.5 GiB` (powers of 1024)."""
-    count = 0.0
+    count: Any = 0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         digits, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         count = float(digits.replace("_", "")) * (1024 if binary else 1000) ** power
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        count = float(size)
+        count = size
     if not 1 <= count < 2**63:
+        shown = f"{decimal.Decimal(size):.1e}" if isinstance(size, int) and abs(size) >= 2**63 else repr(size)
         raise OptionError(
-            f"memory_budget={size!r} is not a size.",
+            f"memory_budget={shown} is not a size.",
             fix="Give a positive number of bytes, or text such as '512MB', '512 mb' or '0.5GiB'. "
             "The units are B, KB, MB, GB, TB, KiB, MiB, GiB and TiB.",
         )
-    return round(count)
+    return round(count if isinstance(count, int) else float(count))
 
 
 def format_size(count: int) -> str:

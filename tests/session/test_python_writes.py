@@ -1,5 +1,8 @@
 """Writes from Python between the launches of a Tape."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import taichi as ti
@@ -7,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from simulations import field
 
 import ti_adstack
+from ti_adstack.session.dispatch import dispatcher
 
 pytestmark = pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
 
@@ -302,3 +306,64 @@ def test_a_last_write_to_a_tensor_loss_warns(installed):
         copy_out(x, loss)
         with torch.no_grad():
             loss += 0.5
+
+
+@pytest.mark.parametrize("write", [write_elements, WRITES["from_numpy"], lambda target, values: target.fill(values[0])])
+def test_a_parameter_that_is_set_to_the_same_values_before_each_launch(installed, write):
+    x, w, loss = field(X), field(np.zeros(5)), field(0.0)
+    for second, uses in [(0.9, 3), (0.9, 3), (0.8, 1), (0.9, 3)]:
+        with ti.ad.Tape(loss):
+            for value in (0.9, second, second):
+                write(w, np.full(5, value))
+                couple(x, w, loss)
+        assert_allclose(w.grad.to_numpy(), uses * X**2)
+
+
+def test_views_of_one_array_are_one_store_and_later_rounds_repeat_the_first(installed):
+    x, loss, table = field(X), field(0.0), np.zeros((3, 6))
+    for shift in range(3):
+        with ti.ad.Tape(loss):
+            for t in range(3):
+                table[:] = np.arange(6) + 10 * t + shift + 1
+                couple_array(x, table[t, 1:], loss)
+            table[:] = -1
+        assert_allclose(x.grad.to_numpy(), 2 * X * (3 * (np.arange(1, 6) + shift + 1) + 30))
+        assert (table == -1).all()
+    assert dispatcher.log.tapes[-1].is_repeat
+
+
+def test_a_launch_keeps_no_numpy_array_alive(installed):
+    x, loss, w = field(X), field(0.0), np.ones(5)
+    with ti.ad.Tape(loss):
+        couple_array(x, w, loss)
+    w = weakref.ref(w)
+    gc.collect()
+    assert w() is None
+
+
+def test_a_round_trip_through_numpy_warns_and_logging_does_not(installed):
+    x, w, loss = field(X), field(X), field(0.0)
+    with ti.ad.Tape(loss):
+        for values in DATA:
+            w.from_numpy(values)
+            couple(x, w, loss)
+            assert x.to_numpy().sum() > 0
+    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)`w`.*left the Tape at.*cumsum"), ti.ad.Tape(loss):
+        values = x.to_numpy()
+        w.from_numpy(np.cumsum(values))
+        couple(x, w, loss)
+    with pytest.warns(ti_adstack.AdstackWarning, match="`w` is a copy"), ti.ad.Tape(loss):
+        couple_array(x, x.to_numpy(), loss)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_torch_operation_between_two_kernels_warns(installed):
+    torch = pytest.importorskip("torch")
+    x, loss = field(X), field(0.0)
+    w, other = (torch.zeros(5, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    with ti.ad.Tape(loss):
+        copy_out(x, w)
+        couple_array(x, other.cos(), loss)
+    with pytest.warns(ti_adstack.AdstackWarning, match="torch made `w` from a tensor"), ti.ad.Tape(loss):
+        copy_out(x, w)
+        couple_array(x, 2 * w.sin(), loss)

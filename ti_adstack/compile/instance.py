@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from ti_adstack.capture.lowering import lower
-from ti_adstack.capture.trace import Trace
+from ti_adstack.capture.trace import Trace, walk, written_by
 from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import COMPILING, Context
@@ -16,6 +16,7 @@ from ti_adstack.errors import AdstackError, UnsupportedError
 from ti_adstack.executor.commands import Clock
 from ti_adstack.host import frontend, kernels, state
 from ti_adstack.host.arguments import Arrays, Binder
+from ti_adstack.host.arrays import is_ndarray
 from ti_adstack.host.launching import ForwardLauncher
 from ti_adstack.host.native.adjoint import NativeAdjoint
 from ti_adstack.ir.nodes import Buffer, written_buffers
@@ -90,6 +91,21 @@ class Instance:
     def may_touch_gradients(self) -> bool:
         trace = self._trace or self.seen
         return not isinstance(trace, Trace) or any(field.is_gradient for field in trace.fields)
+
+    def memory_of(self, args: tuple) -> list[tuple[Any, bool]]:
+        """The buffers of its fields, and its ndarrays, each with whether it is written. It needs no analysis."""
+        trace = self._trace or self.seen
+        if not isinstance(trace, Trace):
+            return []
+        given = [(get(args), buffer in self._assigned) for buffer, get in trace.arrays.items()]
+        fields = [(field, field in self._assigned) for field in trace.fields if not field.is_gradient]
+        return fields + [pair for pair in given if is_ndarray(pair[0])]
+
+    @functools.cached_property
+    def _assigned(self) -> set[Buffer]:
+        trace = self._trace or self.seen
+        assert isinstance(trace, Trace)
+        return {buffer for node in walk([trace.body]) for buffer in written_by(node)}
 
     def writes_out(self, args: tuple) -> bool:
         """Whether it writes to a numpy array or a tensor."""

@@ -17,7 +17,7 @@ from ti_adstack.passes.analysis.footprint import Footprint, Footprints, Part
 from ti_adstack.passes.analysis.hazards import Hazards, Resolution
 from ti_adstack.passes.analysis.influence import influence
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.analysis.races import Races
+from ti_adstack.passes.analysis.races import Race, Races
 from ti_adstack.passes.analysis.shifts import Offsets, Origin, Shifts, shifted
 from ti_adstack.passes.pipeline import prepare
 from ti_adstack.passes.transforms.randomness import SEEDS
@@ -192,6 +192,7 @@ class Case:
         self.model, self.numbers, self._shift = model, numbers, shift
         self.resolution: Resolution = shift[0].resolution if shift else model.hazards.resolve(self.intervals)
         self.is_checked = False
+        self.races: list[Race] | None = None  # once they have been looked for
         self._remembered: dict[Hashable, Any] = {}
 
     @functools.cached_property

@@ -1,10 +1,11 @@
 """The arrays that kernels take as arguments: Taichi's ndarrays, numpy arrays and torch tensors."""
 
+import contextlib
 import ctypes
 import math
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import taichi as ti
 from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import state
 from ti_adstack.ir.types import Type
-from ti_adstack.memory.spans import Span
+from ti_adstack.memory.spans import Span, out_of_memory
 from ti_adstack.passes.analysis.boxes import Box
 
 # A Tape may reserve addresses for a copy of a whole base, which for a data set on disk could fail.
@@ -60,6 +61,10 @@ class Array(NamedTuple):
 
     def address_range(self, type: Type) -> tuple[int, int]:
         return self.start, self.start + math.prod(self.shape) * type.size
+
+
+def is_ndarray(value: Any) -> bool:
+    return isinstance(value, ti.Ndarray)
 
 
 def describe(owner: Any, is_cpu: bool) -> Array:
@@ -109,6 +114,14 @@ def borrowed(array: Array) -> Array:
     interface = {"data": (array.start, False), "shape": array.shape, "typestr": array.held.dtype.str, "version": 3}
     held = np.asarray(types.SimpleNamespace(__array_interface__=interface))
     return Array(held, array.key, array.shape, array.start, True, array.base and borrowed(array.base), True)
+
+
+def place_of(array: Array, type: Type, box: Box) -> np.ndarray:
+    """The addresses of a box, on whichever device, as an array that must not be read."""
+    order: Any = "F" if isinstance(array.held, np.ndarray) and not array.is_direct else "C"
+    whole = memory_at(array.start, math.prod(array.shape), type).reshape(array.shape, order=order)
+    index: Any = (*(slice(start, end) for start, end in box), ...)
+    return whole[index]
 
 
 def box_in_base(array: Array, box: Box, size: int) -> Box | None:
@@ -167,12 +180,22 @@ def hold_tensor(array: Array) -> Any:
     return array.owner.detach() if hasattr(array.owner, "detach") else None
 
 
+@contextlib.contextmanager
+def allocating(size: int) -> Iterator[None]:
+    """Taichi reports a failure on the device as a plain `RuntimeError`, and a size past 32 bits as a `TypeError`."""
+    try:
+        yield
+    except (RuntimeError, TypeError, MemoryError) as error:
+        raise out_of_memory(size) from error
+
+
 class OwnNdarray(ti.ScalarNdarray):
     """Taichi's own, if it outlives its program, frees whichever array of the next program has its address."""
 
     def __init__(self, type: Type, *shape: int) -> None:
         self._runtime = state.runtime()
-        super().__init__(state.taichi_type(type), shape)
+        with allocating(math.prod(shape) * type.size):
+            super().__init__(state.taichi_type(type), shape)
 
     def __del__(self) -> None:
         if self._runtime.prog is not None and self.arr is not None:

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import taichi as ti
 from taichi import _kernels
 
-from ti_adstack.host import storage
+from ti_adstack.host import arrays, state, storage
 
 
 def export(memory: Any, values: np.ndarray) -> None:
@@ -25,3 +27,20 @@ def export(memory: Any, values: np.ndarray) -> None:
 @functools.cache
 def _unobserved(name: str) -> Any:
     return storage.launcher(inspect.unwrap(getattr(_kernels, name)))
+
+
+def take_out(array: Any) -> Callable[[], None]:
+    """Leaves an ndarray zero, and gives what adds its old values to whatever it then holds."""
+    with arrays.allocating(math.prod(array.arr.total_shape()) * state.ir_type(array.dtype).size):
+        element = array.element_shape
+        make = [ti.ndarray, ti.Vector.ndarray, ti.Matrix.ndarray][len(element)]
+        aside = make(*element, array.dtype, array.shape)
+    _move(array, aside)
+    return lambda: _move(aside, array)
+
+
+@storage.launcher
+def _move(source: storage.Array, target: storage.Array):  # type: ignore[no-untyped-def]
+    for index in ti.grouped(source):
+        target[index] += source[index]
+        source[index] = 0

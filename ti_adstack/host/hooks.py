@@ -42,7 +42,7 @@ class Listener(elements.Listener, Protocol):
 
     def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None: ...
 
-    def fill_needs_launch(self, key: Hashable) -> bool: ...
+    def fill_needs_launch(self, key: Hashable, value: Any) -> bool: ...
 
     def clear_gradients(self, places: Sequence[Any], launch_kernel: Callable[[], None]) -> None: ...
 
@@ -121,7 +121,7 @@ def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
 
 def _attach_to_memory(listener: Listener, patches: Patches) -> None:
     def fill(original: Callable[..., None], array: Any, value: Any) -> None:
-        array._fill_by_kernel(value) if listener.fill_needs_launch(id(array.arr)) else original(array, value)
+        array._fill_by_kernel(value) if listener.fill_needs_launch(id(array.arr), value) else original(array, value)
 
     def set_gradient(original: Callable[..., None], array: Any, gradient: Any) -> None:
         listener.note_gradients()

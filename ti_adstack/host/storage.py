@@ -31,7 +31,8 @@ class Storage:
     def __init__(self, type: Type, count: int, *row: int) -> None:
         shape = (max(count, 1), *row)  # Taichi takes no empty array
         self.count, self.nbytes = count, count * int(np.prod(row, initial=type.size))
-        self.array = np.zeros(shape, type.numpy) if is_on_host() else arrays.OwnNdarray(type, *shape)
+        with arrays.allocating(self.nbytes):
+            self.array = np.zeros(shape, type.numpy) if is_on_host() else arrays.OwnNdarray(type, *shape)
 
 
 def allocator(device: state.Device, zeroed: bool = False) -> Allocate:

@@ -33,6 +33,7 @@ class Launch:
         "is_lasting",
         "is_replayed",
         "meets_python",
+        "note",
         "scalars",
         "stock_args",
         "takes_floats",
@@ -53,6 +54,7 @@ class Launch:
         self.takes_floats = instance.binder.takes_floats(args)
         self.scalars: ScalarMemory | None = None  # see `with_scalar_gradients`
         self.derived: dict[Hashable, Any] = {}  # what has been worked out from it, such as its commands
+        self.note: Any = None  # what the session lists each time that it runs
         self.untaped: Any = None  # the command that runs it outside a Tape
 
     def replayed(self) -> "Launch":

@@ -51,7 +51,7 @@ def aligned(count: int, type: Type) -> int:
 def allocate_on_host(type: Type, count: int, make: Callable[..., np.ndarray] = np.empty) -> Span:
     try:
         padded = make(count + ALIGNMENT // type.size, type.numpy)
-    except MemoryError:
+    except (MemoryError, ValueError):  # the second, for a size that no address space has
         raise out_of_memory(count * type.size) from None
     address = padded.ctypes.data
     skipped = -address % ALIGNMENT // type.size

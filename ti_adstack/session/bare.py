@@ -5,6 +5,8 @@ from typing import Any
 
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import annexes
+from ti_adstack.host.stores import Stores
+from ti_adstack.ir.nodes import Buffer
 from ti_adstack.launch import checks, records
 from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
@@ -12,6 +14,7 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded
 from ti_adstack.session.log import Log
 from ti_adstack.session.registry import Registry
+from ti_adstack.session.relevance import matters_now
 
 
 def forward_command(launch: Launch, registry: Registry, log: Log) -> Command:
@@ -44,12 +47,24 @@ def _run_recording(launch: Launch, registry: Registry) -> Any:
     return forward.result
 
 
+def _matters(registry: Registry, launch: Launch, buffer: Buffer) -> bool:
+    return matters_now(launch, Stores(registry.device, registry.stores), buffer)
+
+
 def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_under_tape: bool) -> None:
     instance, recorded = launch.instance, NOTHING
     if launch.case.resolution.overlaps and not launch.case.model.is_native:
-        checks.check_overwrites(launch, functools.partial(registry.events.still_overwritten, launch, args))
+        still_overwritten = functools.partial(registry.events.still_overwritten, launch, args)
+        checks.check_overwrites(launch, still_overwritten, matters=functools.partial(_matters, registry))
+    if not is_under_tape:  # which puts values back unseen
+        registry.overwrites.check(launch, functools.partial(_matters, registry))
     if launch.case.model.leaves_records:
         launch, recorded = registry.pending.take(launch)
+    if checks.races_of(launch):
+        checks.check_races(launch, functools.partial(_matters, registry))
+    if registry.leftovers:
+        gradients = (launch.array_of(buffer.grad) for buffer in launch.arrays if buffer.grad)
+        registry.leftovers.forget([array.key for array in gradients if array])
     backward = Backward.of(launch, Forward.of(launch, is_taped=False), instance.options.budget)
     backward.compile()
     adjoint = backward.command(recorded, is_under_tape, log.note)

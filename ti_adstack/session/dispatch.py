@@ -19,6 +19,8 @@ from ti_adstack.options import Options
 from ti_adstack.session import bare
 from ti_adstack.session.journal import Journal, fields_are_gone
 from ti_adstack.session.modes.switch import ModeSwitch, makes_seeds
+from ti_adstack.session.overwrites import Note, Put, fingerprint
+from ti_adstack.session.python.floats import plain
 from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
 
 _MOST_JOURNALS = 8
@@ -62,6 +64,11 @@ class Dispatcher(ModeSwitch):
 
     def run(self, launch: Launch, args: tuple) -> Any:
         """If a Tape is open, the call is the last on it, or inside that."""
+        registry, (entries, written) = self._registry, launch.note or Note.of(launch, args)
+        assert registry
+        registry.overwrites.backlog.extend(entries)
+        if written and registry.leftovers:
+            registry.leftovers.forget(written)
         if self.mode or (launch.case.model.changes_gradients and self._starts_nesting(launch)):
             routed = self.mode.route(launch, args)
             if not isinstance(routed, Launch):
@@ -69,7 +76,7 @@ class Dispatcher(ModeSwitch):
             launch = routed
         instance, journal = launch.instance, self._journal
         runtime = instance.kernel.runtime
-        self._note_call(instance, args)
+        registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
         if (tape := runtime.target_tape) is not None:
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_for(tape, launch)
@@ -113,8 +120,13 @@ class Dispatcher(ModeSwitch):
         return self._journal.launch_unknown(run, runtime.grad_replaced, None)
 
     def _note_call(self, instance: Instance, args: tuple) -> None:
-        assert self._registry
-        self._registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
+        """One that was not analysed."""
+        registry = self._registry
+        assert registry
+        registry.events.append((instance, instance.takes_arrays and tuple(map(id, args))))
+        if registry.has_gradients and (put := Put.of_kernel(instance, args)).keys:
+            registry.overwrites.backlog.append(put)
+            registry.leftovers.forget(put.keys)
 
     def _starts_nesting(self, launch: Launch) -> bool:
         runtime = state.runtime()
@@ -162,23 +174,27 @@ class Dispatcher(ModeSwitch):
     def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None:
         if self.mode:
             self.mode.before_write(element, value, write)
-        journal, events, tape = self._journal, self.registry.events, state.runtime().target_tape
-        key, index = element.key, element.indices
+        registry, tape = self.registry, state.runtime().target_tape
+        journal, events, key, index = self._journal, registry.events, element.key, element.indices
         if self.script and has_tracked(tape, [value]):
             self.script.refuse("stores a float that has a gradient")
         if element.has_gradient and hasattr(tape, "adstack_floats") and not hasattr(tape, "adstack_journal"):
             journal = self.journal_of(tape, _Opener(Options(**(self.installed or {}))))
         if not events or events[-1][0] is not key:
             events.append((key, ()))
+        registry.overwrites.backlog.append(Put.of_element(element, plain(value)))
+        registry.leftovers.note_element(key, index)
         if journal and journal.host_tape is tape:
             return journal.write_element(element, value, state.runtime().grad_replaced, write)
         write()
         if journal:
             journal.note_write_by_call(key, index)
 
-    def fill_needs_launch(self, key: Hashable) -> bool:
-        self.registry.events.append((key, ()))
-        journal = self._journal
+    def fill_needs_launch(self, key: Hashable, value: Any) -> bool:
+        registry, journal = self.registry, self._journal
+        registry.events.append((key, ()))
+        registry.overwrites.backlog.append(Put((key,), (), fingerprint([value]), (), calling_line()))
+        registry.leftovers.forget([key])
         if journal:
             journal.note_write_by_call(key)
         is_taped = journal and journal.host_tape is state.runtime().target_tape and journal.python.has_touched(key)
@@ -317,13 +333,17 @@ class Dispatcher(ModeSwitch):
 
         script.call(kernel, args, run)
 
-    def run_all(self, launches: list[Launch], events: Sequence[tuple], untaped: Callable[[], Command]) -> None:
+    def run_all(
+        self, launches: list[Launch], events: Sequence[tuple], note: Note, untaped: Callable[[], Command]
+    ) -> None:
         """Launches that are ours to differentiate, and that Taichi is not told of."""
         if self.mode:
             launches, untaped = self.mode.route_all(launches, untaped)
         registry, journal = self.registry, self._journal
         runtime = registry.runtime
         registry.events.extend(events)
+        registry.overwrites.backlog.extend(note.entries)
+        registry.leftovers.forget(note.written)
         if (tape := runtime.target_tape) is not None and not hasattr(tape, "adstack_is_inner"):
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_of(tape, launches[0].instance)

@@ -225,7 +225,8 @@ class Journal:
     def _descend(self, backward: Callable[[], None], gradients: Snapshot | None) -> None:
         self.is_descending = True
         try:
-            backward()
+            with self.python.without_leftovers(self._registry.leftovers):
+                backward()
             annexes.hand_over()
         except BudgetError:
             # A trip count that depends on data is known only when the backward pass gets there.

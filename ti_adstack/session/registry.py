@@ -15,6 +15,8 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import Seeds
 from ti_adstack.memory.scratch import Scratch
 from ti_adstack.session.events import Events
+from ti_adstack.session.leftovers import Leftovers
+from ti_adstack.session.overwrites import Overwrites
 from ti_adstack.session.pending import Pending
 
 _MOST_LAUNCHES = 32_768  # of one kernel, as along a time axis
@@ -46,6 +48,7 @@ class Registry:
         self.scratch = Scratch(storage.allocator(self.device), storage.allocator(self.device, zeroed=True))
         self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
         self.events, self.pending, self.warn = Events(), Pending(), Warner()
+        self.overwrites, self.leftovers = Overwrites(), Leftovers()
         self.borrows_arrays = True  # launches with numpy arrays may last
         self.twins = Twins()
         self.has_gradients = False  # once any field or array of the program is known to have one

@@ -1,9 +1,10 @@
 """Applies the rules for Python between launches to the rounds of one Tape."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,17 +18,39 @@ from ti_adstack.host.stores import Stores
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
+from ti_adstack.session.leftovers import Leftovers, Written
 from ti_adstack.session.python.cuts import Cut, Cuts
 from ti_adstack.session.python.external import ExternalWrites
 from ti_adstack.session.python.floats import Node, Tracked, plain
 from ti_adstack.session.python.round_trips import RoundTrips
 from ti_adstack.session.python.scalars import Floats, Result, with_gradients
 from ti_adstack.session.python.usage import Usage
+from ti_adstack.session.relevance import TapeRaces
 from ti_adstack.session.steps import LaunchStep
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
 
 _ON_PURPOSE = "If none is meant, say so with float()."
+
+
+class _Findings(NamedTuple):
+    """What holds for every round with the same steps."""
+
+    races: TapeRaces
+    written: dict[Any, bool]
+
+
+def _written_arrays(steps: Sequence[Step]) -> dict[Any, bool]:
+    """The stores of arrays with a gradient that launches write, each with whether one reads it before that."""
+    read, written = set(), dict[Any, bool]()
+    for step in steps:
+        if isinstance(step, LaunchStep) and step.launch.arrays and not step.is_idle:
+            loaded = step.launch.case.model.active_reads
+            read.update([store for store, _, op in step.touches.reads if op.buffer in loaded])
+            for store, _, op in step.touches.writes:
+                if op.buffer.grad and op.buffer in step.launch.arrays and store.buffer.grad:
+                    written.setdefault(store, store in read)
+    return written
 
 
 def floats_of(host_tape: Any) -> Floats:
@@ -56,6 +79,7 @@ class Follower:
     def __init__(self, tape: Tape, warn: Warner) -> None:
         self._tape, self._warn = tape, warn
         self._host_tape: Any = None
+        self._findings: _Findings | None = None
         self.every_write_cuts = False  # even one of the value that is there already
 
     def begin(self, host_tape: Any, stores: Stores) -> None:
@@ -67,6 +91,7 @@ class Follower:
         self._write: Command = nothing
         self._held: list[tuple] = []  # the arguments whose memory the launches have borrowed
         self._loss: Hashable = None
+        self._written: list[Written] = []
 
     @property
     def floats(self) -> Floats | None:
@@ -175,6 +200,7 @@ class Follower:
         for node in value.ledger.claim(value.node):
             self._pause_at(node.position)
             if not isinstance(origin := node.origin, Result):
+                floats_of(self._host_tape).used.add(origin.key)
                 continue
             if origin.obstacle:
                 reason = f"no gradient passes back to the float that {origin.where} got, since {origin.obstacle}."
@@ -272,8 +298,22 @@ class Follower:
         for step in () if self._tape.is_repeat else steps:
             if isinstance(step, LaunchStep) and step.sets_input:
                 step.is_idle = not any(self.usage.is_computed(part[0]) for part in step.touches.writes)
+        findings = self._findings if self._tape.is_repeat else None
+        findings = findings or _Findings(TapeRaces(steps, self._stores), _written_arrays(steps))
+        # Only a round that can be repeated keeps them, since they hold its launches and with those its tensors.
+        self._findings = findings if self._tape.is_repeat or all(step.key is not None for step in steps) else None
+        loss = self._host_tape.loss if self.loss is None else self.loss
+        findings.races.check(self._stores, loss, self.floats.used if self.floats else set())
+        self._written = [
+            Written(owner, is_state)
+            for store, is_state in (findings.written.items() if loss is not None else ())
+            for owner in [leaf for _, leaf in store.leaves.values()] or [store.array.owner]
+        ]
         self._round_trips.at_end(steps, self._stores.get(self.loss))
         self._cuts.warn_of_cut_loss(self.loss, steps, self._warn)
+
+    def without_leftovers(self, leftovers: Leftovers) -> contextlib.AbstractContextManager:
+        return leftovers.set_aside(self._written, keeps_gradients=not self._host_tape.clear_gradients)
 
     def after_descent(self) -> None:
         self._unwind(0)

@@ -16,11 +16,14 @@ from ti_adstack.host import kernels
 from ti_adstack.host.carriers import Carriers
 from ti_adstack.host.elements import Element
 from ti_adstack.host.patches import Patches
+from ti_adstack.ir.nodes import Buffer
+from ti_adstack.launch import checks
 from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.python.floats import Ledger, Tracked
 from ti_adstack.session.python.strays import Strays
+from ti_adstack.session.relevance import spoiled
 
 
 class Result(NamedTuple):
@@ -44,6 +47,7 @@ class Floats:
         self.strays = Strays(self.ledger)
         self.read: dict[Hashable, set[tuple[int, ...]]] = {}  # the indices, by the key of the memory
         self.stored: dict[Hashable, set[tuple[int, ...]]] = {}
+        self.used: set[Hashable] = set()  # the keys of the memory from which a float has flowed back
         self._arguments: dict[int, tuple[Launch, Sequence[Tracked]]] = {}  # by the position of the step
         self._patches = Patches()
         Carriers(self.ledger.holds).attach(self._patches)
@@ -89,12 +93,17 @@ def with_gradients(launch: Launch, scalars: Scalars) -> tuple[Launch, str | None
     try:
         twin = launch.with_scalar_gradients(scalars)
         if model.writes_gradients:  # so its adjoint will run, even if nothing comes of the scalars
+            checks.check_races(twin, _reaches_result)  # the Tape looks at the others
             Backward.of(twin, Forward.of(twin, is_taped=True), instance.options.budget)
     except AdstackError as error:
         return launch, f"`{instance.name}` cannot be differentiated for it: {error.reason.removesuffix('.')}"
     assert twin.scalars
     twin.scalars.clear()
     return twin, None
+
+
+def _reaches_result(launch: Launch, buffer: Buffer) -> bool:
+    return not all(output.is_users for output in spoiled(launch, buffer))
 
 
 def _numbers_in(value: Any) -> list:
