@@ -251,7 +251,7 @@ class Scheduler:
         most = work // _OPERATIONS_PER_WORKER
         if self.machine.deterministic:  # all the copies together are to cost little, however few threads there are
             copying = _OPERATIONS_PER_COPIED * sum(demand.elements for demand in contested)
-            return 2 ** max(min(most, _FIXED_WORKERS, work // max(2 * copying, 1)).bit_length() - 1, 0)
+            return 2 ** max(min(most, _FIXED_WORKERS, work // max(4 * copying, 1)).bit_length() - 1, 0)
         workers = min(most, self.machine.threads)
         atomics = (_ELEMENTS_PER_ATOMIC * demand.terms // workers for demand in contested)
         extra = sum(min(cost, demand.elements or cost) for demand, cost in zip(contested, atomics, strict=True))
