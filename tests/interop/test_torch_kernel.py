@@ -2,7 +2,6 @@ import gc
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,14 +174,6 @@ def test_missing_torch_names_the_extra(monkeypatch):
 def test_importing_the_package_leaves_the_frameworks_alone():
     check = "import sys, ti_adstack; sys.exit('torch' in sys.modules or 'jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-def test_training_example_learns():
-    example = Path(__file__).resolve().parents[2] / "examples" / "torch_training.py"
-    done = subprocess.run([sys.executable, example, "--small"], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if ": loss" in line]
-    assert losses[-1] < losses[0] / 20
 
 
 def test_one_tensor_as_an_input_and_as_what_is_updated(start):

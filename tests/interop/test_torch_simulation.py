@@ -80,13 +80,14 @@ def test_ndarrays_time_axes_blocked_layouts_and_writes_from_python(start, backen
         count[None] = t
 
     def simulate(weights):
+        begin[0] = 0.25
         for t in range(6):
             advance(t, begin, weights)
 
     function, x, weights = torch_function(simulate, [begin], [end, path, count]), leaf(4), leaf(6).detach()
     for _ in range(2):
         last, rows, steps = function(x, weights)
-        expected = [x]
+        expected = [torch.cat([torch.tensor([0.25]), x[1:]])]
         for weight in weights:
             expected.append(weight * expected[-1].sin())
         assert steps == 5 and not steps.requires_grad

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,13 @@ class Device:
     is_cpu: bool
     has_f64: bool
     threads: int  # that can be live at once
+
+
+def share_cores() -> None:
+    """Taichi takes every core by default, and so would each of the processes that torchrun starts on one machine."""
+    settings, processes = config(), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if processes.isdecimal() and settings.cpu_max_num_threads == os.cpu_count():
+        settings.cpu_max_num_threads = max(settings.cpu_max_num_threads // max(int(processes), 1), 1)
 
 
 def device() -> Device:

@@ -79,8 +79,7 @@ class Buffers:
     def alias(self, array: np.ndarray, has_gradient: bool, gradient: np.ndarray | None = None) -> np.ndarray:
         alias = array.view(_Argument)
         alias.requires_grad = has_gradient
-        # A forward pass leaves it alone, unless the kernel names it.
-        alias.grad = np.zeros(array.shape, array.dtype) if has_gradient and gradient is None else gradient
+        alias.grad = np.empty(array.shape, array.dtype) if has_gradient and gradient is None else gradient
         return alias
 
     def on_host(self, array: np.ndarray) -> np.ndarray:

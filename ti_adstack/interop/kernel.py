@@ -9,6 +9,7 @@ import numpy as np
 import taichi as ti
 
 from ti_adstack.compile.instance import Instance
+from ti_adstack.compile.model import Model
 from ti_adstack.compile.scalars import Scalars
 from ti_adstack.errors import OptionError, UnsupportedError, calling_line
 from ti_adstack.host import arguments, kernels, state
@@ -91,7 +92,7 @@ class BridgedKernel:
         if instance.trace.fields and not dispatcher.is_attached:
             dispatcher.attach()  # to see who writes to them
             return self._signature(call, inputs, wanted)
-        self._require_pure(instance, model.written, written)
+        self._require_pure(instance, model, written)
         numbers = [n for n in range(len(places)) if n not in arrays]
         sources = self._sources(instance, places, inputs, numbers)
         sources = {param: source for param, source in sources.items() if wanted[source[0]] and param.type.is_float}
@@ -141,9 +142,13 @@ class BridgedKernel:
                     found[param] = n, int(get(probe))
         return found
 
-    def _require_pure(self, instance: Instance, written: Any, results: Sequence[int]) -> None:
-        for field in (*instance.trace.fields, *written):
-            if field.space in (Space.FIELD, Space.STRUCTURE) and (field.grad or field in written):
+    def _require_pure(self, instance: Instance, model: Model, results: Sequence[int]) -> None:
+        for buffer in instance.trace.arrays:
+            if buffer.grad and buffer.grad in model.touched:
+                reason = f"`{self.name}` uses `{buffer.grad.name}`, which belongs to the framework."
+                raise UnsupportedError(reason, self.where, "Pass that gradient as an array of its own.")
+        for field in (*instance.trace.fields, *model.written):
+            if field.space in (Space.FIELD, Space.STRUCTURE) and (field.grad or field in model.written):
                 reason = f"`{self.name}` writes the field `{field.name}`, or needs its gradient, and is not told of it."
                 raise UnsupportedError(reason, self.where, _AS_SIMULATION)
         if not results and not self.kernel.return_type:

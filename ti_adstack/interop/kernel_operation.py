@@ -5,6 +5,7 @@ The kernel sees aliases of the framework's arrays, whose gradients are ours alon
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +15,16 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Case
 from ti_adstack.compile.scalars import NO_SCALARS, Scalars
 from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
+from ti_adstack.executor.commands import Command
 from ti_adstack.host import kernels, state
 from ti_adstack.interop.constants import Constants, Values
 from ti_adstack.interop.operations import Array, Memory, Needs, Result, Seed
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.backward import Backward, Usage
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded, Seeds
-from ti_adstack.launch.templates import Template
+from ti_adstack.launch.templates import BackwardTemplate, ForwardTemplate, can_be_template
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.scripts import key_of
@@ -38,8 +40,8 @@ class _Plan:
     on_entry: set[int]  # the inputs that the adjoint must find as they were before
     constants: Constants | None
     # Once a launch has shown that the next differs only in its addresses and its floats.
-    forward: Template | None = None
-    backward: Template | None = None
+    forward: ForwardTemplate | None = None
+    backward: BackwardTemplate | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +64,7 @@ class Signature:
     def __post_init__(self) -> None:
         self.plans: dict[tuple, _Plan] = {}
         self.runtime, self._launches = state.runtime(), dispatcher.registry.launches
+        self.draws = self.instance.model({}, repeatable=False).draws
         self.integers = [param for param in self.instance.trace.scalars if not param.type.is_float]
         self.arrays = [n for n in range(len(self.places)) if n not in self.numbers]
         self.only_read = [n for n in self.arrays if n not in self.written]
@@ -100,7 +103,7 @@ class KernelOperation:
 
     @property
     def may_draw(self) -> bool:
-        return self._signature.instance.model({}, repeatable=False).draws
+        return self._signature.draws
 
     @property
     def may_keep(self) -> bool:
@@ -137,28 +140,28 @@ class KernelOperation:
             memory.assign(output, inputs[n])
             arrays[n] = output
         args, numbers, key = self._numbers(inputs, [array.shape for array in inputs])
-        plan, recorded, recorder = signature.plans.get(key), NOTHING, None
+        plan, recorder = signature.plans.get(key), None
+        recorded = Recorded(Seeds(seed()).next(), {}, {}) if signature.draws else NOTHING
         if plan and plan.forward:
-            for buffer, n in signature.buffers.items():
-                numbers[buffer] = Span(arrays[n], memory.address(arrays[n]))
-            plan.forward.run(numbers)
+            returned = plan.forward(self._with_spans(memory, numbers | recorded.seeds, arrays, None))
         else:
             launch = self._launch(memory, args, arrays, [None] * len(arrays))
             forward = Forward(launch, any(self.wanted), keeps_records=any(self.wanted))
             plan = plan or self._plan(key, launch)
             with kernels.unobserved():
                 if forward.is_recording:
-                    seeds = Seeds(seed()).next() if launch.case.model.draws else {}
-                    recorded = forward.recorder(launch, (), None)[0](seeds, True, None)
-                    recorder = launch.case, forward
+                    recorded = forward.recorder(launch, (), None)[0](recorded.seeds, True, None)
+                    recorder = (launch.case, forward) if recorded.sizes else None
                 else:
                     forward.once(launch)()
-            if self._is_template(launch, forward) and not signature.returned:
-                plan.forward = Template.of_forward(launch, forward)
-            returned = [forward.result] if len(signature.returned) == 1 else forward.result or ()
-            for output, value in zip(outputs[len(signature.written) :], returned, strict=True):
-                memory.assign(output, value.to_numpy() if hasattr(value, "to_numpy") else value)
-        if not (plan.constants or recorder) or not any(self.wanted):
+            if self._is_template(launch, forward):
+                plan.forward = ForwardTemplate(launch, forward)
+            returned = _flattened(forward.result) if signature.returned else []
+        for output in outputs[len(signature.written) :]:
+            count = math.prod(output.shape)
+            memory.assign(output, np.reshape(returned[:count], output.shape) if output.ndim else returned[0])
+            del returned[:count]
+        if not any(self.wanted) or (recorded is NOTHING and not plan.constants):
             return None, plan.needs
         return _Kept(plan.constants.now() if plan.constants else None, recorded, recorder), plan.needs
 
@@ -182,38 +185,36 @@ class KernelOperation:
             if n in signature.with_gradient and adjoints[n] is None:
                 adjoints[n] = memory.empty(*layouts[n])
         given = dict(zip(signature.written, cotangents, strict=False))
-        for n, adjoint in enumerate(adjoints):
-            if adjoint is not None:  # the adjoint of a store clears its gradient, so a cotangent is copied
-                memory.assign(adjoint, 0 if given.get(n) is None else given[n])
+        for n, gradient in enumerate(adjoints):
+            if gradient is not None:  # the adjoint of a store clears its gradient, so a cotangent is copied
+                memory.assign(gradient, 0 if given.get(n) is None else given[n])
         plan = plan or self._plan(key, self._launch(memory, args, arrays, adjoints))
         for m, n in enumerate(signature.written):
             if n in plan.on_entry:
                 memory.assign(arrays[n], inputs[n])
             elif m in plan.needs.outputs:
                 arrays[n] = memory.packed(outputs[m])
-        if plan.backward:
-            for buffer, n in signature.buffers.items():
-                numbers[buffer] = Span(arrays[n], memory.address(arrays[n]))
-                if buffer.grad:
-                    numbers[buffer.grad] = Span(adjoints[n], memory.address(adjoints[n]))
-            adjoint = functools.partial(plan.backward.run, numbers)
+
+        adjoint: Command
+        if plan.backward and not (kept and kept.recorder):
+            numbers = self._with_spans(memory, numbers | kept.recorded.seeds if kept else numbers, arrays, adjoints)
+            adjoint, scalars = functools.partial(plan.backward, numbers), plan.backward.scalars
         else:
             launch = self._launch(memory, args, arrays, adjoints)
-            returned = cotangents[len(signature.written) :]
-            adjoint = functools.partial(self._run_adjoint, memory, launch, plan, kept, returned, gradients)
+            adjoint, scalars = self._adjoint(memory, launch, plan, kept), launch.scalars
+        if scalars:
+            scalars.clear()
+            scalars.seed(self._seeds_of_returned(cotangents[len(signature.written) :]))
         kept.constants.around(adjoint) if kept and kept.constants else adjoint()
         dispatcher.log.launches[signature.instance] += 1
+        if scalars:
+            found = {n: np.zeros(layouts[n][0]) for n, _ in signature.sources}
+            for (n, element), value in zip(signature.sources, scalars.take(), strict=True):
+                found[n].flat[element] = value
+            for n, values in found.items():
+                memory.assign(gradients[n], values)
 
-    def _run_adjoint(
-        self,
-        memory: Memory,
-        launch: Launch,
-        plan: _Plan,
-        kept: _Kept | None,
-        returned: Sequence[Array | None],
-        gradients: Sequence[Array | None],
-    ) -> None:
-        signature = self._signature
+    def _adjoint(self, memory: Memory, launch: Launch, plan: _Plan, kept: _Kept | None) -> Command:
         if kept and kept.recorder:
             launch.case, forward = kept.recorder  # for which two arrays may have been one and the same
         else:
@@ -223,19 +224,23 @@ class KernelOperation:
             raise UnsupportedError(reason, launch.instance.where, "Use fields, with `inputs=` and `outputs=`.")
         backward = Backward(launch, forward, launch.instance.options.budget)
         backward.compile()
-        if launch.scalars and signature.scalars.returned:
-            pairs = (pair for pair in zip(signature.returned, returned, strict=True) if pair[0].has_gradient)
-            seeds = [np.zeros(result.shape) if value is None else value.tolist() for result, value in pairs]
-            launch.scalars.seed(np.concatenate([np.ravel(seed) for seed in seeds]).tolist())
-        with kernels.unobserved():
-            backward.command(kept.recorded if kept else NOTHING, False, dispatcher.log.note)()
-        if self._is_template(launch, forward):
-            plan.backward = Template.of_backward(backward)
-        found: dict[int, np.ndarray] = {}
-        for (n, element), value in zip(signature.sources, launch.scalars.take() if launch.scalars else (), strict=True):
-            found.setdefault(n, np.zeros(gradients[n].shape)).flat[element] = value  # type: ignore[union-attr]
-        for n, values in found.items():
-            memory.assign(gradients[n], values)
+        if backward.sizing and self._is_template(launch, forward):
+            plan.backward = BackwardTemplate(backward, _note)
+        return kernels.unobserved()(backward.command(kept.recorded if kept else NOTHING, False, _note))
+
+    def _seeds_of_returned(self, cotangents: Sequence[Array | None]) -> list[float]:
+        seeds: list[float] = []
+        for result, cotangent in zip(self._signature.returned, cotangents, strict=True):
+            if result.has_gradient:
+                seeds += np.ravel(np.zeros(result.shape) if cotangent is None else cotangent.tolist()).tolist()
+        return seeds
+
+    def _with_spans(self, memory: Memory, bindings: dict, arrays: Sequence[Array], adjoints: Any) -> dict[Any, Any]:
+        for buffer, n in self._signature.buffers.items():
+            bindings[buffer] = Span(arrays[n], memory.address(arrays[n]))
+            if adjoints and buffer.grad:
+                bindings[buffer.grad] = Span(adjoints[n], memory.address(adjoints[n]))
+        return bindings
 
     def _numbers(self, inputs: Sequence[Any], shapes: Sequence[Any]) -> tuple[tuple, dict[Any, Any], tuple]:
         """The arguments with those that are passed by value in place, the scalars among them, and the plan's key."""
@@ -272,8 +277,7 @@ class KernelOperation:
         return plan
 
     def _is_template(self, launch: Launch, forward: Forward) -> bool:
-        is_plain = forward.choice.is_ours and not forward.is_recording and not launch.scalars
-        return is_plain and not any(self._is_merged(launch, buffer) for buffer in launch.arrays)
+        return can_be_template(forward) and not any(self._is_merged(launch, buffer) for buffer in launch.arrays)
 
     @staticmethod
     def _is_merged(launch: Launch, buffer: Buffer) -> bool:
@@ -287,3 +291,13 @@ class KernelOperation:
             raise AdstackError(reason, calling_line(), "Call backward() first, and compile again after ti.init.")
         if any(field.handle.tree.destroyed for field in signature.instance.trace.fields):
             raise AdstackError(f"`{self.name}` uses a field whose SNode tree was destroyed.", signature.instance.where)
+
+
+def _flattened(value: Any) -> list:
+    if isinstance(value, list):
+        return [number for part in value for number in _flattened(part)]
+    return np.ravel(value.to_numpy()).tolist() if hasattr(value, "to_numpy") else [value]
+
+
+def _note(usage: Usage) -> None:
+    dispatcher.log.note(usage)

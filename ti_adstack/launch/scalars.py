@@ -21,9 +21,13 @@ class ScalarMemory:
         self.bindings = Layout(dict.fromkeys(buffers, 1), model.program.where).allocate(zeros_on_host)
         self._gradients = [self._cell(buffer.grad) for buffer in arguments]
         self._seeds = [self._cell(buffer.grad) for buffer in model.lowered.returned if buffer.grad]
+        self._arguments = [self._cell(buffer) for buffer in arguments]
+        self.set_arguments(numbers)
+
+    def set_arguments(self, numbers: Mapping[Any, Any]) -> None:
         with np.errstate(over="ignore"):
-            for buffer, param in zip(arguments, scalars.arguments, strict=True):
-                self._cell(buffer)[0] = numbers[param]
+            for cell, param in zip(self._arguments, self.scalars.arguments, strict=True):
+                cell[0] = numbers[param]
 
     def seed(self, gradients: Sequence[float]) -> None:
         """One for each float that the kernel returns, in order, with vectors, matrices and structs flattened."""

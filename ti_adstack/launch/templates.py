@@ -1,41 +1,60 @@
-"""A launch's pass with its arrays left open, for callers whose arrays are new at every call."""
+"""A launch's passes with its arrays left open, for callers whose arrays are new at every call.
 
-from typing import Any, NamedTuple
+They serve arrays of the same shapes with the same integers, of which those that are written overlap no other. Each run
+is given the scalars, the seeds, and the span of each array and gradient.
+"""
 
-from ti_adstack.compile.runnable import Run
-from ti_adstack.executor.commands import Clock
+import copy
+from typing import Any
+
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.backward import Backward
+from ti_adstack.launch.backward import Backward, Note
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.records import NOTHING
 from ti_adstack.passes.ad.reverse.memory import FOLLOWS_STALE_READS
 from ti_adstack.passes.transforms.records import FIRST_RUN
 
 
-class Template(NamedTuple):
-    """It serves arrays of the same shapes and the same integers. Those that are written must overlap no other."""
+def can_be_template(forward: Forward) -> bool:
+    return forward.choice.is_ours and not forward.derivative.records.buffers
 
-    pass_: Run
-    bindings: dict[Any, Any]
-    clock: Clock
 
-    @staticmethod
-    def of_forward(launch: Launch, forward: Forward) -> "Template":
-        """For one that is ours, and neither records nor returns."""
+class ForwardTemplate:
+    def __init__(self, launch: Launch, forward: Forward) -> None:
         runnable, numbers, bindings, _ = forward._prepared(launch, (), None)
-        return Template(runnable.at(numbers), _without_arrays(bindings) | {FIRST_RUN: 1}, launch.instance.forward_clock)
+        self._run, self._bindings = runnable.at(numbers), _without_arrays(bindings) | {FIRST_RUN: 1}
+        self._scalars, self._clock = launch.scalars, launch.instance.forward_clock
+        self._returned = launch.case.model.lowered.returned
 
-    @staticmethod
-    def of_backward(backward: Backward) -> "Template | None":
-        """None if it takes more than one command."""
-        if not backward.sizing or backward.counts_trips:
-            return None
-        bindings = _without_arrays(backward.launch.bindings) | {FOLLOWS_STALE_READS: 0}
-        return Template(backward.sizing.run, bindings, backward.launch.instance.backward_clock)
+    def __call__(self, bindings: dict[Any, Any]) -> list:
+        """The numbers that the kernel returns."""
+        if self._scalars:
+            self._scalars.set_arguments(bindings)
+        command, read = self._run.command(self._bindings | bindings, self._clock)
+        command()
+        return [read(buffer)[0] for buffer in self._returned]
 
-    def run(self, bindings: dict[Any, Any]) -> None:
-        """With the scalars, and the span of each array and gradient."""
-        self.pass_.command(self.bindings | bindings, self.clock)[0]()
+
+class BackwardTemplate:
+    def __init__(self, backward: Backward, note: Note) -> None:
+        """For an adjoint of ours."""
+        self._backward, self._note = copy.copy(backward), note
+        self._backward._plain = {}
+        self._backward.launch = launch = copy.copy(backward.launch)
+        launch.arrays, launch.stock_args, launch.derived = {}, (), {}
+        launch.bindings = _without_arrays(launch.bindings)
+        self.scalars, self._bindings = launch.scalars, launch.bindings | {FOLLOWS_STALE_READS: 0}
+
+    def __call__(self, bindings: dict[Any, Any]) -> None:
+        backward = self._backward
+        assert backward.sizing
+        if self.scalars:
+            self.scalars.set_arguments(bindings)
+        if backward.counts_trips:
+            backward._count_and_run(self._bindings | bindings, NOTHING, self._note)
+        else:
+            backward.sizing.run.command(self._bindings | bindings, backward.launch.instance.backward_clock)[0]()
 
 
 def _without_arrays(bindings: dict[Any, Any]) -> dict[Any, Any]:

@@ -44,6 +44,7 @@ class Registry:
     """It lasts until `ti.init` or `ti.reset`, so nothing in it can hold a stale address."""
 
     def __init__(self) -> None:
+        state.share_cores()
         self.runtime, self.device = state.runtime(), state.device()
         self.scratch = Scratch(storage.allocator(self.device), storage.allocator(self.device, zeroed=True))
         self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
