@@ -11,7 +11,7 @@ import numpy as np
 from suite import output
 from suite.isolated import run_isolated
 from suite.language import start, ti
-from suite.measure import relative_error, seconds, verdict
+from suite.measure import median_of, relative_error, seconds, verdict
 
 ROWS, PHASE = 2, 1 / 32
 CACHES = ("cold", "warm")
@@ -57,15 +57,24 @@ def cold_then_warm(peer, terms, options):
                 return
 
 
+def over_rounds(peer, terms, options):
+    rounds = [result for _ in range(options.rounds) for result in cold_then_warm(peer, terms, options)]
+    for cache in CACHES:
+        if runs := [result for result in rounds if result["cache"] == cache]:
+            shown = next((result for result in runs if result["status"] != "ok"), runs[0])
+            yield {**shown, **median_of("seconds", [result["seconds"] for result in runs if "seconds" in result])}
+
+
 def main():
     parser = output.argument_parser(__doc__, timeout=300)
     output.add_hook_peers(parser)
     parser.add_argument("--terms", nargs="+", type=int, default=[100, 200, 400, 800])
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of processes for each figure")
     options = parser.parse_args()
 
     results, rows = [], []
     for terms in options.terms:
-        found = {(r["peer"], r["cache"]): r for peer in options.peers for r in cold_then_warm(peer, terms, options)}
+        found = {(r["peer"], r["cache"]): r for peer in options.peers for r in over_rounds(peer, terms, options)}
         results += found.values()
         row = [str(terms)]
         for cache in CACHES:
@@ -73,7 +82,7 @@ def main():
             row += [output.cell(stock, "seconds"), output.cell(ours, "seconds"), output.ratio(stock, ours, "seconds")]
         rows.append(row)
     header = ["terms", "cold: stock", "ti_adstack", "ratio", "warm: stock", "ti_adstack", "ratio"]
-    output.print_table("First gradient, s", header, rows)
+    output.print_table("First gradient, median, s", header, rows)
     output.finish(options, results, ("terms", "peer", "cache"))
     return output.exit_status(results)
 
