@@ -81,3 +81,26 @@ def test_a_sum_into_an_f16_element_rounds_after_every_term(start):
 
     add()
     assert total[None] == np.cumsum(np.full(1000, 1.12, np.float16))[-1]
+
+
+@pytest.mark.cpu_only
+def test_quantised_integers(start):
+    start(forward="always")
+    counts, level = ti.field(ti.types.quant.int(13)), ti.field(ti.types.quant.int(8, signed=False))
+    ti.root.quant_array(ti.i, 4, max_num_bits=64).place(counts)
+    ti.root.quant_array(ti.i, 4, max_num_bits=32).place(level)
+    x = ti.field(ti.f32, 9, needs_grad=True)
+
+    @ti.kernel
+    def count():  # its draws make it ours
+        for i in x:
+            counts[i % 3] += i
+            x[i] = x[i] * ti.random()
+
+    @ti.kernel
+    def below_zero() -> ti.i64:
+        return level[0] - 1
+
+    count()
+    assert [counts[k] for k in range(3)] == [9, 12, 15]
+    assert below_zero() == 2**32 - 1

@@ -117,16 +117,17 @@ class Catalogue:
         path, tree = _path_to(snode), self.tree_of(snode)
         container, type, shape = self.container(snode), state.ir_type(snode.data_type()), shape_of(snode)
         byte_offset = sum(node.offset_bytes_in_parent_cell for node in path)
-        plain = container is None and not any(node.type.name in _QUANTISED for node in path)
+        is_quantised = any(node.type.name in _QUANTISED for node in path)
         return Buffer(
             snode.name() or "field",
             type,
             tuple(map(i32, shape)),
             Space.FIELD,
             handle=FieldHandle(snode, tree, byte_offset, tuple(snode.offset) or (0,) * len(shape)),
-            layout=_digits(path, type.size) if plain else None,
+            layout=_digits(path, type.size) if container is None and not is_quantised else None,
             container=container,
             is_gradient=is_gradient(snode),
+            is_quantised=is_quantised,
         )
 
 

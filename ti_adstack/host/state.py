@@ -85,7 +85,7 @@ def ir_type(dtype: Any) -> Type:
     if name in types.BY_NAME:
         return types.BY_NAME[name]
     # Quantised types, which Python cannot ask for their compute type.
-    default = runtime().default_ip if name.startswith(("qi", "qu")) else runtime().default_fp
+    default = {"qi": runtime().default_ip, "qu": runtime().default_up}.get(name[:2], runtime().default_fp)
     return types.BY_NAME[default.to_string()]
 
 

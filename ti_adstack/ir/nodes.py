@@ -104,6 +104,7 @@ class Buffer:
     layout: tuple[Digit, ...] | None = None  # of a dense field; other spaces are row-major
     container: "Container | None" = None  # of a sparse field
     is_gradient: bool = False
+    is_quantised: bool = False
     is_hidden: bool = False  # a field of our own, which is no input or result of the user's
     original: "Buffer | None" = None  # of a field that is shown with another gradient than its own
 

@@ -5,7 +5,7 @@ from typing import Any
 from ti_adstack.backends.taichi.tasks import needs_worker
 from ti_adstack.ir.nodes import Const, Program
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Cell, Parallel, Svd
+from ti_adstack.ir.ops import Accumulate, Atomic, Cell, Parallel, Svd
 
 _LARGE_PROGRAM = 600  # operations
 _WARP = 32  # `Device.threads` counts one for each block of Taichi's grid
@@ -29,6 +29,9 @@ def settings_for(program: Program) -> dict[str, Any]:
         "cache_loop_invariant_global_vars": False,
         "make_thread_local": False,
     }
+    if any(isinstance(op, (Accumulate, Atomic)) and op.buffer.is_quantised for op in ops):
+        # Taichi aborts on the result of such an atomic, unless it finds that nothing uses it.
+        settings |= {"advanced_optimization": True, "cfg_optimization": True}
     if any(isinstance(op, Parallel) and op.cells and needs_worker(op) for op in ops):
         # Keeps ti.global_thread_idx() below the device's count of threads.
         return {**settings, "default_gpu_block_dim": _WARP}

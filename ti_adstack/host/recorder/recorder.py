@@ -133,6 +133,8 @@ class Recorder:
         root = target.root if isinstance(target, trace.Subscript) else target
         if isinstance(root, trace.Variable):
             self.body.assigned[root] = self.body.assigned.get(root, 0) + 1
+        elif isinstance(root, trace.Global) and root.buffers[0].is_quantised:
+            self.leave_to_taichi("packing a quantised value")  # in a type that Python cannot ask for
 
     def close(self) -> None:
         """End the innermost body."""
