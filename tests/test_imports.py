@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "derivatives": {*LAUNCH, "tape", "session"},
     "tools": {*LAUNCH, "tape", "session"},
 }
-TOP = {"__init__", "__main__", "api", "cli"}  # these may import anything
+TOP = {"__init__", "__main__", "api", "cli", "func"}  # these may import anything
 PARTS = sorted({path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")})
 
 

@@ -1,5 +1,6 @@
 """Right and fast reverse-mode autodiff for stock Taichi."""
 
+from ti_adstack import func
 from ti_adstack.api import custom_derivative, differentiable, freeze, install, jax_function, torch_function, uninstall
 from ti_adstack.derivatives.products import hvp
 from ti_adstack.errors import AdstackError, AdstackWarning
@@ -13,6 +14,7 @@ __all__ = [
     "custom_derivative",
     "differentiable",
     "freeze",
+    "func",
     "gradcheck",
     "hvp",
     "install",

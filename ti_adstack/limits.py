@@ -5,6 +5,9 @@ MAX_LOOP_NESTING = 12
 MAX_NESTING = 100
 MAX_OPERATIONS = 200_000
 
+# A custom derivative may call a function that has one, even its own. Each level serves one more order.
+MAX_NESTED_RULES = 3
+
 # Trip counters are 32-bit, as Taichi's loop indices are.
 MAX_TRIPS = 2**31 - 1
 

@@ -1,5 +1,8 @@
 """`U f(S) V^T` and its like, at and near repeated values, against finite differences of numpy's decompositions."""
 
+import re
+import warnings
+
 import numpy as np
 import pytest
 import taichi as ti
@@ -203,8 +206,9 @@ def test_check_finite_tells_a_use_with_no_derivative_from_one_that_has():
         project()
 
 
-def test_check_finite_says_where_factors_cannot_be_followed():
-    ti_adstack.install(check_finite=True)
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_it_is_said_where_factors_cannot_be_followed(is_checked):
+    ti_adstack.install(check_finite=is_checked)
     p = Problem(2, ti.f32)
     u, sigma = (ti.ndarray(ti.types.matrix(2, 2, ti.f32), len(p.matrices), needs_grad=True) for _ in range(2))
 
@@ -215,7 +219,16 @@ def test_check_finite_says_where_factors_cannot_be_followed():
 
     decompose(u, sigma)
     u.grad.from_numpy(u.to_numpy())
-    with pytest.raises(NotFiniteError, match="stored in dense fields"):
+    told = pytest.raises(NotFiniteError) if is_checked else pytest.warns(ti_adstack.AdstackWarning)
+    with told as caught:
+        decompose.grad(u, sigma)
+    assert re.search(r"(?s)stored in dense fields.*ti\.svd", str(caught.value if is_checked else caught[0].message))
+
+    p.a.from_numpy(np.broadcast_to(np.diag([2, 1]), p.a.to_numpy().shape).astype(np.float32))
+    decompose(u, sigma)
+    u.grad.from_numpy(u.to_numpy())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         decompose.grad(u, sigma)
 
 

@@ -12,7 +12,7 @@ from ti_adstack.capture.expressions import Expressions, Scalars, SharedLocalErro
 from ti_adstack.errors import LimitError, UnsupportedError
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Buffer, LoopSource, Program, Space, Value, const, i32
-from ti_adstack.ir.ops import Custom, Fault, Loop, Parallel, Print
+from ti_adstack.ir.ops import Custom, Fault, Jacobian, Loop, Parallel, Print
 from ti_adstack.ir.types import BOOL
 
 
@@ -92,6 +92,8 @@ class _Lowering(Expressions):
                     self.define(output, Scalars((), [value]))
             case trace.Custom():
                 self.custom(node)
+            case trace.Jacobian():
+                self.jacobian(node)
             case trace.Print():
                 contents = [piece if isinstance(piece, str) else self.evaluate(piece) for piece in node.pieces]
                 pieces = [piece if isinstance(piece, str) else piece.shape for piece in contents]
@@ -266,6 +268,47 @@ class _Lowering(Expressions):
         regions = [] if node.rule else [b.region([value.type for value in inputs] + types * 2, adjoints)]
         b.where = node.where
         self.unpack(node.outputs, b.op(Custom(node.rule), inputs + outputs, types, regions))
+
+    def jacobian(self, node: trace.Jacobian) -> None:
+        b, before = self.b, self.pack(node.inputs)
+        inputs = [value for value in before if value.type.is_float]
+        returned: dict[trace.Variable, Scalars] = {}
+        if changed := self.outer(node.body.assigned):
+            name = f"`{changed[0].name}`" if changed[0].name else "an argument"
+            reason = f"the function that is differentiated here changes {name}, which is passed by reference."
+            raise UnsupportedError(reason, node.where, "Take ti.template() off that parameter.")
+
+        def run() -> None:
+            loops, self.loops = self.loops, []
+            try:
+                self.body(node.body)
+            finally:
+                self.loops = loops
+            returned.update({output: self.locals[output] for output in node.outputs})
+
+        def function(*params: Value) -> list[Value]:
+            remaining = iter(params)
+            self.scoped(node.inputs, [next(remaining) if value.type.is_float else value for value in before], run)
+            return [value for content in returned.values() for value in content.values if value.type.is_float]
+
+        region = b.region([value.type for value in inputs], function)
+        self.unpack(node.inputs, before)
+        if write := next((op for op in region.walk() if op.writes), None):
+            reason = f"this writes to `{write.buffer.name}`, in a function that is differentiated at {node.where}."
+            raise UnsupportedError(reason, write.where, "Return the value, and let the caller write it.")
+        b.where, count = node.where, len(region.yields)
+        types = [value.type for value in (*region.yields, *inputs * count)]
+        results = b.op(Jacobian(), inputs, types, [region])
+        values, slopes = iter(results[:count]), iter(results[count:])
+        for (output, (shape, components)), blocks in zip(returned.items(), node.slopes, strict=True):
+            if not components[0].type.is_float:
+                continue  # its slopes are zero already, and only a float is handed back as a value
+            self.define(output, Scalars(shape, [next(values) for _ in components]))
+            moved = [
+                (x, block) for x, block in zip(node.inputs, blocks, strict=True) if self.pack([x])[0].type.is_float
+            ]
+            rows = [[[next(slopes) for _ in self.pack([x])] for x, _ in moved] for _ in components]
+            self.unpack([block for _, block in moved], [v for k in range(len(moved)) for row in rows for v in row[k]])
 
 
 def _source(node: trace.Repeat, keyword: str, lowering: _Lowering) -> LoopSource:

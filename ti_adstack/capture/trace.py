@@ -178,6 +178,16 @@ class Custom(Node):
 
 
 @dataclass(eq=False)
+class Jacobian(Node):
+    """`body` computes `outputs` from `inputs`. `slopes[i][j]` receives the derivative of output i for input j."""
+
+    inputs: Sequence[Variable]
+    body: Body
+    outputs: Sequence[Variable]
+    slopes: Sequence[Sequence[Variable]]
+
+
+@dataclass(eq=False)
 class Print(Node):
     pieces: Sequence[Node | str]
     formats: Sequence[str | None]

@@ -17,6 +17,7 @@ from ti_adstack.executor.commands import Clock
 from ti_adstack.host import frontend, kernels, state
 from ti_adstack.host.arguments import Arrays, Binder
 from ti_adstack.host.arrays import is_ndarray
+from ti_adstack.host.function_derivatives import takes_derivatives
 from ti_adstack.host.launching import ForwardLauncher
 from ti_adstack.host.native.adjoint import NativeAdjoint
 from ti_adstack.ir.nodes import Buffer, written_buffers
@@ -36,6 +37,7 @@ class Instance:
         self.is_ours, self.options, self.device = options is not None, options or Options(), state.device()
         self.name, self.where = kernel.func.__name__, kernels.location_of(kernel)
         self.is_validated, self.is_taichis_own = kernels.is_validated(kernel), kernels.is_taichis_own(kernel)
+        self.takes_derivatives = takes_derivatives(kernel, compiled)  # so that Taichi cannot run it
         self.warn = notices.Warner()
         self.forward_clock, self.backward_clock = Clock(), Clock()
         self.has_run, self.takes_arrays = False, kernels.may_take_arrays(kernel)

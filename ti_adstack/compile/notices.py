@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from ti_adstack.errors import AdstackWarning, Location, describe
 
 _PATIENCE = 2.0  # seconds
+_shown: dict = {}
 
 
 class Warner:
@@ -23,6 +24,12 @@ class Warner:
             self.given[reason, where] = None
             file, line = where or ("ti_adstack", 0)
             warnings.warn_explicit(describe(reason, where, fix), AdstackWarning, file, line)
+
+
+def warn(reason: str, where: Location | None) -> None:
+    """Of something that may happen at every launch. Python's filters decide how often it is shown."""
+    file, line = where or ("ti_adstack", 0)
+    warnings.warn_explicit(describe(reason, where, None), AdstackWarning, file, line, registry=_shown)
 
 
 @functools.lru_cache(maxsize=1)  # one kernel goes through several stages

@@ -24,7 +24,7 @@ from ti_adstack.memory.spans import Layout, Span
 from ti_adstack.options import Options
 from ti_adstack.passes.analysis.shifts import Origin, Shifts
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
-from ti_adstack.passes.transforms.faults import DETAILS, STATUS, lower_checks, worded
+from ti_adstack.passes.transforms.faults import DETAILS, STATUS, faults_in, lower_checks, worded
 from ti_adstack.passes.transforms.schedule import Machine, Scheduler
 
 # Python's threads may launch at once, and no part of the compiler is made for that.
@@ -140,7 +140,13 @@ class Variant:
         return self._results.allocate(spans.zeros_on_host) if self._is_read_back else self._shared_results
 
     def fail(self, results: Mapping[Buffer, Span]) -> None:
-        fault, where = self.runnable.faults[_result(results, STATUS)[0] - 1]
+        found = faults_in(int(_result(results, STATUS)[0]), self.runnable.faults)
+        fault, where = found[0]
+        if fault.kind == "warning":
+            _result(results, STATUS).fill(0)
+            for fault, where in found:
+                notices.warn(fault.message, where)
+            return
         message = worded(fault, _result(results, DETAILS).tolist() if DETAILS in results else ())
         for span in results.values():
             span.owner.fill(0)

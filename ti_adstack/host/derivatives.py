@@ -17,6 +17,7 @@ from taichi.lang.matrix import Matrix
 from taichi.lang.struct import Struct
 from taichi.types import annotations, primitive_types
 
+from ti_adstack import limits
 from ti_adstack.capture import trace
 from ti_adstack.errors import AdstackError, AdstackWarning, OptionError, UnsupportedError, describe
 from ti_adstack.host import kernels, state
@@ -91,7 +92,7 @@ def mistake_behind(error: BaseException | None) -> AdstackError | None:
 
 def _function_call(recorder: Recorder, call: Callable[..., Any], function: Any, *args: Any, **keywords: Any) -> Any:
     derivative = getattr(function, "adstack_derivative", None)
-    if derivative is None or recorder.in_custom_derivative:
+    if derivative is None:
         return call(function, *args, **keywords)
     given = zip(function.arguments, kernel_impl._process_args(function, args, keywords), strict=True)
     held, by_value = [], {}
@@ -118,7 +119,9 @@ def _function_call(recorder: Recorder, call: Callable[..., Any], function: Any, 
         return result
     result = impl.expr_init(result)
     seeds, outputs = impl.expr_init(result), _floats(recorder, result)
-    if outputs:
+    if outputs and recorder.open_rules == limits.MAX_NESTED_RULES:
+        recorder.emit(trace.Custom(inputs, outputs, KnownRule.TOO_DEEP))
+    elif outputs:
         body, gradients = _build_rule(recorder, derivative, [*held, result, seeds])
         adjoints = _matched(recorder, derivative, by_value, gradients)
         recorder.emit(trace.Custom(inputs, outputs, None, _floats(recorder, seeds), body, adjoints))
@@ -130,14 +133,14 @@ def _build_rule(recorder: Recorder, derivative: Any, args: list[Any]) -> tuple[t
     builder, where = state.runtime().compiling_callable.ast_builder(), kernels.location_of(derivative.func)
     impl.begin_frontend_if(builder, Expr(0), core.DebugInfo(state.runtime().get_current_src_info()))
     builder.begin_frontend_if_true()
-    recorder.in_custom_derivative = True
+    recorder.open_rules += 1
     try:
         gradients = derivative(*args)
     except TaichiCompilationError as error:
         reason = f"this custom derivative does not compile:\n{str(error).strip()}"
         raise UnsupportedError(reason, where, "Correct the derivative.") from None
     gradients = () if gradients is None else impl.expr_init(gradients)
-    recorder.in_custom_derivative = False
+    recorder.open_rules -= 1
     builder.pop_scope()
     builder.begin_frontend_if_false()
     builder.pop_scope()

@@ -23,6 +23,7 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
     state.runtime().materialize()  # fields have no layout before this
     recorder, patches = Recorder(kernel), Patches()
     try:
+        patches.replace(Recorder, "listening", recorder)
         listen(recorder, patches)
         derivatives.listen(recorder, patches)
         _remember_quotations(patches)

@@ -143,6 +143,7 @@ class KnownRule(Word):
     SVD = enum.auto()
     POLAR = enum.auto()
     SYM_EIG = enum.auto()
+    TOO_DEEP = enum.auto()  # a custom rule that was not built, so that to need it is an error
     READ_BACK = enum.auto()  # from here on, the adjoint takes the one output for each of the inputs
 
 
@@ -157,9 +158,21 @@ class Custom(Op):
     rule: KnownRule | None = None
     is_followed: bool = True  # of a decomposition: false if its factors go where `passes/spectral` cannot follow them
     is_smooth: bool = False  # of a decomposition: its splits serve second derivatives too
+    is_spent: bool = False  # of a decomposition: where its values are close, it can be differentiated no further
 
     def __post_init__(self) -> None:
         self.has_effect = self.rule is KnownRule.READ_BACK
+
+
+@dataclass(eq=False)
+class Jacobian(Op):
+    """(*inputs) -> the outputs, and then the slopes of each of them in every input.
+
+    Its region takes the inputs, yields the outputs, and writes nothing. All are floats, and a slope has the type of its
+    input. `passes/ad/jacobians.py` replaces it early on.
+    """
+
+    name = "jacobian"
 
 
 @dataclass(eq=False)
@@ -199,7 +212,7 @@ class WarpSum(Op):
 
 
 class Fault(NamedTuple):
-    kind: str  # "assertion", "limit", "not_finite" or "race"
+    kind: str  # "assertion", "limit", "not_finite" or "race"; or "warning", which is not raised
     message: str
 
 

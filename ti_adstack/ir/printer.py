@@ -11,6 +11,7 @@ from ti_adstack.ir.ops import (
     Custom,
     Foreign,
     If,
+    Jacobian,
     Load,
     Loop,
     MemoryOp,
@@ -66,6 +67,8 @@ class _Printer:
                 return f"if {self.join(op.args)}:"
             case Custom() if op.regions:
                 return f"custom {self.join(op.args)} adjoint {self.join(op.body.params)}:"
+            case Jacobian():
+                return f"jacobian {self.join(op.body.params)} = {self.join(op.args)}:"
             case MemoryOp():
                 operand = f", {self.name(op.args[-1])}" if op.writes else ""
                 return f"{op.name}{_qualifier(op)} {op.buffer.name}[{self.join(op.indices)}]{operand}"

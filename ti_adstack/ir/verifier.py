@@ -12,6 +12,7 @@ from ti_adstack.ir.ops import (
     Custom,
     Foreign,
     If,
+    Jacobian,
     Keep,
     Load,
     Loop,
@@ -91,6 +92,9 @@ def _is_well_typed(op: Op) -> bool:
             return args == _types(op.body.params) == [I32] * len(args) and _types(op.body.yields) == results
         case Custom():
             return all(args == _types(r.yields) + results and _types(r.params) == args + results for r in op.regions)
+        case Jacobian():
+            outputs = _types(op.body.yields)
+            return args == _types(op.body.params) and results == outputs + args * len(outputs)
         case WarpSum():
             return args == [I32, results[0]] and results[1:] == [BOOL]
         case Check():

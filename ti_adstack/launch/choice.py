@@ -6,6 +6,7 @@ from ti_adstack.capture.miscompiled import caches_an_element_twice
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import runs_on_llvm
+from ti_adstack.errors import UnsupportedError
 from ti_adstack.host import kernels
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Atomic, Check, Scalar
@@ -24,7 +25,7 @@ def choose_unanalysed(instance: Instance, program_has_gradients: bool) -> Choice
     options = instance.options
     if not instance.is_ours:
         return Choice(False, "its gradient is Taichi's own")
-    if options.forward == "always" or options.deterministic or _is_miscompiled(instance):
+    if options.forward == "always" or options.deterministic or instance.takes_derivatives or _is_miscompiled(instance):
         return None
     if kernels.is_taichis_own(instance.kernel):
         return Choice(False, "it is part of Taichi")
@@ -33,6 +34,11 @@ def choose_unanalysed(instance: Instance, program_has_gradients: bool) -> Choice
 
 def choose(instance: Instance, model: Model, records: bool, is_replayed: bool) -> Choice:
     """`records` tells whether the adjoint needs values recorded, and `is_replayed` whether a Tape may run it again."""
+    if instance.takes_derivatives:
+        if model.foreign:
+            clash = f"{model.foreign.construct} is compiled by Taichi alone, and this kernel uses ti_adstack.func."
+            raise UnsupportedError(clash, model.foreign.where, "Move one of the two to another kernel.")
+        return Choice(True, "it takes a derivative with ti_adstack.func")
     if model.foreign:
         return Choice(False, f"{model.foreign.construct} is compiled by Taichi alone")
     if reason := _why_taichis_would_not_do(instance, model, records, is_replayed):

@@ -92,7 +92,7 @@ class Forward:
                 runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
                 return self.bound(launch, runnable, numbers, bindings | {FIRST_RUN: int(not is_replay)})[0], copies
             except AdstackError as error:
-                if instance.is_derived:
+                if instance.is_derived or instance.takes_derivatives:
                     raise
                 self.failure, self.choice = error.with_traceback(None), Choice(False, error.reason)
                 self._plans.clear()

@@ -23,6 +23,7 @@ from ti_adstack.ir.ops import Foreign
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.verifier import verify
 from ti_adstack.options import Options
+from ti_adstack.passes.ad.jacobians import expand_jacobians, has_jacobians
 from ti_adstack.passes.spectral.eigenvectors import mend_eigenvectors
 from ti_adstack.passes.spectral.factors import StoredFactors
 from ti_adstack.passes.spectral.splitting import split_repeated_values
@@ -72,6 +73,10 @@ def _resolve_atomics(program: Program, job: Job) -> Program:
     return program if resolved is program else simplify(resolved)
 
 
+def _mend_eigenvectors(program: Program, job: Job) -> Program:
+    return mend_eigenvectors(program) if job.uses_own_adjoint or has_jacobians(program) else program
+
+
 def _split_repeated_values(program: Program, job: Job) -> Program:
     return split_repeated_values(program, job.stored_factors, job.again)
 
@@ -87,7 +92,8 @@ PIPELINE = [
     _plain("copy", lambda program: Rewriter().run(program)),
     _plain("remove dead code", remove_dead_code),
     _plain("regroup arithmetic", regroup),
-    _plain("mend eigenvectors", mend_eigenvectors, lambda job: job.uses_own_adjoint),
+    Pass("mend eigenvectors", _mend_eigenvectors),
+    _plain("expand Jacobians", lambda program: expand_jacobians(program, _limit_size)),
     Pass("split repeated values", _split_repeated_values, lambda job: job.uses_own_adjoint),
     _plain("close inductions", close_inductions),
     Pass("resolve atomics", _resolve_atomics),

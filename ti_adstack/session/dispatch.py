@@ -53,6 +53,8 @@ class Dispatcher(ModeSwitch):
         try:
             launch = self.launch_of(instance, args)
         except AdstackError as error:
+            if instance.takes_derivatives:
+                raise
             if self.mode and (command := self.mode.route_unknown(instance, args, error)):
                 return command()
             self._note_call(instance, args)

@@ -81,6 +81,8 @@ class NativeAdjoint:
         try:
             return compiling.compile_adjoint(self._kernel, args, size)
         except compiling.CompileErrors as error:
+            if isinstance(error, UnsupportedError):
+                raise
             message = str(error).strip().partition("\n")[0]
             foreign = next((op for op in self._program.body.walk() if isinstance(op, Foreign)), None)
             construct, where = (foreign.construct, foreign.where) if foreign else ("this kernel", self._program.where)

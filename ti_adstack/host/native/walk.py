@@ -112,6 +112,10 @@ class Walk:
                 matrix = self._value(node.matrix)
                 for output in node.outputs:
                     self._write(output, Seen("result", self._nest, matrix.active), "store")
+            case trace.Jacobian():
+                for statement in node.body.statements:
+                    self._evaluated = {}
+                    self._statement(statement)
             case trace.Custom() | trace.Print() | trace.Assert() | trace.Return():
                 pass
             case _:

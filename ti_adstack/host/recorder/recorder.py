@@ -33,6 +33,8 @@ def literal(number: int) -> trace.Node:
 
 
 class Recorder:
+    listening: "Recorder | None" = None  # to the front end, at this moment
+
     def __init__(self, kernel: Any) -> None:
         config = state.config()
         self.kernel, self._runtime = kernel, state.runtime()
@@ -49,7 +51,7 @@ class Recorder:
             self.trace.left_to_taichi = ("a check of the global data access rule", self.trace.where)
         # The bodies that are being built, outermost first, each with the statement that it belongs to.
         self.open: list[tuple[trace.Node | None, trace.Body]] = [(None, self.trace.body)]
-        self.in_custom_derivative = False
+        self.open_rules = 0  # custom derivatives that are being built, one inside another
         # Taichi's objects are kept alive with their nodes, so that no address is used twice.
         self._nodes: dict[int, tuple[Any, Any]] = {}
         self._groups: dict[int, tuple[Any, list[Any]]] = {}

@@ -15,8 +15,9 @@ from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.formulas import Formula, cos, log, nearest, scale, sin, sqrt, where
 from ti_adstack.ir.nodes import Op, Param, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Foreign, MemoryOp
+from ti_adstack.ir.ops import Custom, Foreign, KnownRule, MemoryOp
 from ti_adstack.ir.types import BOOL, F64
+from ti_adstack.limits import MAX_NESTED_RULES
 
 Rule = Callable[..., Formula]
 
@@ -89,6 +90,9 @@ def apply(op: Op, position: int, g: Formula, values: Sequence[Value]) -> Value:
 
 
 def missing(op: Op) -> UnsupportedError:
+    if isinstance(op, Custom) and op.rule is KnownRule.TOO_DEEP:
+        reason = f"this goes through custom derivatives that call each other more than {MAX_NESTED_RULES} deep."
+        return UnsupportedError(reason, op.where, "Write one of the rules with its `result` and plain arithmetic.")
     reason = f"a gradient passes through `{op.operator or op.name}`, which has no derivative rule."
     return UnsupportedError(reason, op.where, "Give the function around it a ti_adstack.custom_derivative.")
 

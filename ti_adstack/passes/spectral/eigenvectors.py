@@ -12,7 +12,7 @@ import numpy as np
 from ti_adstack.ir import formulas
 from ti_adstack.ir.formulas import Formula, Matrix, atan2, cos, largest, sin, values_of, where
 from ti_adstack.ir.nodes import Op, Program, Value
-from ti_adstack.ir.ops import Custom, KnownRule
+from ti_adstack.ir.ops import Custom, Jacobian, KnownRule
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import F32, F64
 from ti_adstack.passes.analysis.activity import Activity
@@ -23,7 +23,11 @@ _JACOBI_SWEEPS = 8
 
 def mend_eigenvectors(program: Program) -> Program:
     found = {op for op in program.body.walk() if isinstance(op, Custom) and op.rule is KnownRule.SYM_EIG}
-    return _Mending(Activity(program).ops & found).run(program) if found else program
+    if not found:
+        return program
+    activity = Activity(program)
+    in_jacobians = {op for op in found if any(isinstance(outer, Jacobian) for outer in activity.around[op])}
+    return _Mending(activity.ops & found | in_jacobians).run(program)
 
 
 class _Mending(Rewriter):

@@ -24,6 +24,10 @@ def is_decomposition(op: Op) -> bool:
     return isinstance(op, Custom) and op.rule in (KnownRule.SVD, KnownRule.SYM_EIG)
 
 
+def _can_split(op: Op) -> bool:
+    return isinstance(op, Custom) and is_decomposition(op) and not op.is_spent
+
+
 class Entry(NamedTuple):
     """Of U or V."""
 
@@ -73,7 +77,7 @@ class Factors:
         self.entries: dict[Value, Entry] = {}
         self.values: dict[Value, Spectral] = {}
         self.zeros: set[Value] = set()
-        self.decompositions = [op for op in self.ops if is_decomposition(op) and op in activity.ops]
+        self.decompositions = [op for op in self.ops if _can_split(op) and op in activity.ops]
         for op in self.decompositions:
             self._note_results(op)
         self._loads = [op for op in self.ops if isinstance(op, Load) and op in activity.ops]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.formulas import Formula
 from ti_adstack.ir.nodes import Const, Op, Program, Value, const
+from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Custom, KnownRule, Load, Parallel, Scalar, Store
 from ti_adstack.passes.ad.rules import Differential
 from ti_adstack.passes.ad.tangents import Tangents
@@ -61,6 +62,8 @@ class _Turn(Tangents):
             self.tangents[entry, (i, j)] = b.cast(partner if column == i else b.neg(partner), entry.type)
 
     def visit_scalar(self, op: Scalar) -> Sequence[Value]:
+        # Plain products are most of the work, and only other operations have slopes that are not finite.
+        self.differential = Formula if op.operator is Operator.MUL else Differential
         [result], [copy] = op.results, super().visit_scalar(op)
         for pair, turning in self.turnings.items():
             if result in turning.whole:
@@ -94,6 +97,8 @@ class _Split(Tangents):
         self.factors, self.shears, self.is_smooth = factors, shears, is_smooth
         # A custom rule gives the slope at the values as they are, and not how that slope changes.
         self.is_smooth &= not any(isinstance(op, Custom) and op.rule is None for op in factors.ops)
+        # The limit that stands in for a quotient has the right first derivative, and no more.
+        self.is_smooth &= not any(isinstance(op, Custom) and op.is_smooth for op in factors.ops)
         self.splits = factors.stored.splits if factors.stored else {}
         super().__init__({pair: self._moving(pair) for pair in pairs(3)}, Differential)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Space, Value
-from ti_adstack.ir.ops import Custom, If, Load, Loop, Parallel, Store
+from ti_adstack.ir.ops import Custom, If, Jacobian, Load, Loop, Parallel, Store
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.analysis import flow
 
@@ -24,7 +24,7 @@ def remove_dead_code(program: Program) -> Program:
         for outer in (*around[op], op):
             if outer not in kept:
                 kept.add(outer)
-                yield from outer.results if isinstance(outer, Custom) else flow.controls(outer)
+                yield from outer.results if isinstance(outer, (Custom, Jacobian)) else flow.controls(outer)
 
     def step(value: Value) -> Iterator[Value]:
         yield from flow.sources(value)

@@ -15,8 +15,9 @@ from ti_adstack.ir.types import F32, I32
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
 
-# Zero, or one more than the position of the first fault in the program's list.
+# Zero, or one more than the position of the first fault in the program's list. The bits above that are for warnings.
 STATUS = Buffer("status", I32, (), Space.RESULT)
+_POSITION_BITS, _WARNING_BITS = 20, 11
 
 # The 32-bit numbers that its message quotes. The last word lets only one thread write them.
 _MOST_DETAILS = 32
@@ -28,10 +29,23 @@ Faults = list[tuple[Fault, Location | None]]
 
 
 def lower_checks(program: Program, check_bounds: bool) -> tuple[Program, Faults]:
-    lowering = _Lowering(Intervals(Affine(program)) if check_bounds else None)
-    if check_bounds or any(isinstance(op, Check) for op in program.body.walk()):
+    checks = dict.fromkeys((op.fault, op.where) for op in program.body.walk() if isinstance(op, Check))
+    warnings = [(fault, where) for fault, where in checks if fault.kind == "warning"]
+    lowering = _Lowering(Intervals(Affine(program)) if check_bounds else None, warnings)
+    if check_bounds or checks:
         program = lowering.run(program)
     return program, lowering.faults
+
+
+def faults_in(status: int, faults: Faults) -> Faults:
+    """The one that is an error, or else the warnings."""
+    if position := status % 2**_POSITION_BITS:
+        return [faults[position - 1]]
+    return [found for k, found in enumerate(faults) if found[0].kind == "warning" and status & _warning_bit(k)]
+
+
+def _warning_bit(position: int) -> int:
+    return 2 ** (_POSITION_BITS + position % _WARNING_BITS)
 
 
 def worded(fault: Fault, details: Sequence[int]) -> str:
@@ -45,11 +59,10 @@ def worded(fault: Fault, details: Sequence[int]) -> str:
 
 
 class _Lowering(Rewriter):
-    def __init__(self, intervals: Intervals | None) -> None:
+    def __init__(self, intervals: Intervals | None, warnings: Faults) -> None:
         """With no `intervals`, indices are not checked."""
         super().__init__()
-        self.intervals = intervals
-        self.faults: Faults = []
+        self.intervals, self.warnings, self.faults = intervals, warnings, list(warnings)
 
     def visit(self, op: Op) -> Sequence[Value]:
         b = self.b
@@ -83,6 +96,9 @@ class _Lowering(Rewriter):
 
     def fail(self, op: Op, fault: Fault, details: Sequence[Value]) -> Sequence[Value]:
         b, details = self.b, details[:_MOST_DETAILS]
+        if fault.kind == "warning":
+            b.atomic(Operator.OR, STATUS, (), i32(_warning_bit(self.warnings.index((fault, op.where)))))
+            return ()
         self.faults.append((fault, op.where))
 
         def note() -> None:
@@ -94,7 +110,8 @@ class _Lowering(Rewriter):
         def claim() -> None:
             b.when(b.eq(b.atomic(Operator.OR, DETAILS, [i32(_MOST_DETAILS)], i32(1)), 0), note)
 
-        b.when(b.eq(b.load(STATUS, ()), 0), claim if details else note)
+        status = b.load(STATUS, ())
+        b.when(b.eq(b.and_(status, 2**_POSITION_BITS - 1) if self.warnings else status, 0), claim if details else note)
         return [const(result.type, 0) for result in op.results]
 
     def written_in(self, op: Op) -> frozenset | None:

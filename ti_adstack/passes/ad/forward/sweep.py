@@ -102,7 +102,7 @@ class _Sweep(Forward):
 
     def visit_custom(self, op: Custom) -> Sequence[Value]:
         b, inputs = self.b, op.args[: -len(op.results)]
-        if op.rule is KnownRule.IDENTITY:
+        if op.rule in (KnownRule.IDENTITY, KnownRule.TOO_DEEP):  # the second gets no tangent, which is an error
             return super().visit_custom(op)
         if op.rule is None:
             results = self.copy(op)

@@ -19,20 +19,30 @@ from ti_adstack.passes.spectral.factors import pairs
 _NOISE = 8  # units of rounding
 _SURELY_NOT_NOISE = 256
 
+CLOSE_AGAIN = 0.38  # the power of eps below which a gap spoils the derivative of a quotient
+
+_SPENT = Fault(
+    "not_finite", "two values of this decomposition are all but equal, and a derivative of this order is lost there."
+)
 _NO_DERIVATIVE = Fault(
     "not_finite",
     "two values of this decomposition are equal, and its vectors are used in a way that has no derivative there.",
 )
 _OPPOSITE = Fault("not_finite", "two singular values sum to zero here, where the vectors have no derivative.")
 _NOT_FOLLOWED = Fault(
-    "not_finite",
+    "warning",
     "two values of this decomposition are equal, and a part of the gradient is lost there unless its factors are "
     "used in the same loop or stored in dense fields.",
 )
 
 
-def backward(b: Builder, op: Custom, args: Sequence[Value], seeds: Sequence[Value], checked: bool) -> list[Value]:
-    """The adjoints of the matrix's entries. If `checked`, a point with no derivative is a fault."""
+def backward(
+    b: Builder, op: Custom, args: Sequence[Value], seeds: Sequence[Value], checked: bool, again: bool
+) -> list[Value]:
+    """The adjoints of the matrix's entries, to be differentiated if `again`.
+
+    If `checked`, a point with no derivative is a fault.
+    """
     count = len(args) - len(seeds)
     entries, factors, adjoints = (formulas.vector(b, values) for values in (args[:count], args[count:], seeds))
     size = math.isqrt(count)
@@ -40,7 +50,7 @@ def backward(b: Builder, op: Custom, args: Sequence[Value], seeds: Sequence[Valu
         return values_of(_polar(entries.reshape(3, 3), *factors.reshape(2, 3, 3), *adjoints.reshape(2, 3, 3)))
     own = 3 * count if op.rule is KnownRule.SVD else size + count
     zero = Formula(b, const(seeds[0].type, 0))
-    pullback = _Pullback(size, list(adjoints[own:]) or [zero] * size, checked, op.is_followed)
+    pullback = _Pullback(size, list(adjoints[own:]) or [zero] * size, checked, op, again)
     return values_of((pullback.svd if op.rule is KnownRule.SVD else pullback.sym_eig)(factors[:own], adjoints[:own]))
 
 
@@ -49,15 +59,19 @@ def is_noise(value: Formula, magnitude: Formula, units: int = _NOISE) -> Formula
 
 
 class _Pullback:
-    def __init__(self, size: int, limits: Sequence[Formula], checked: bool, is_followed: bool) -> None:
-        self.size, self.checked, self.is_followed = size, checked, is_followed
+    def __init__(self, size: int, limits: Sequence[Formula], checked: bool, op: Custom, again: bool) -> None:
+        self.size, self.checked, self.op, self.again = size, checked, op, again
         self.limits = dict(zip(pairs(size), limits, strict=False))
 
     def svd(self, factors: Matrix, adjoints: Matrix) -> Matrix:
         (u, sigma, v), (du, dsigma, dv) = (x.reshape(3, self.size, self.size) for x in (factors, adjoints))
         left, right, values, middle = u.T @ du, v.T @ dv, sigma.diagonal(), dsigma.copy()
         turn = maximum(largest(left.flat), largest(right.flat))
+        uses_vectors = not all(isinstance(entry.value, Const) for entry in (*left.flat, *right.flat))
         for i, j in self.limits:
+            if not uses_vectors:  # what is left, U diag V^T, is a form that `passes/spectral` can follow
+                middle[i, j] = middle[j, i] = 0
+                continue
             p, q = left[i, j] - left[j, i], right[i, j] - right[j, i]
             stretch, total = self.stretch(p + q, values, i, j, turn), values[i] + values[j]
             are_opposite = is_noise(total, largest(values))
@@ -83,8 +97,13 @@ class _Pullback:
         excess, uncertainty = shear - limit * gap, turn + abs(limit) * magnitude
         are_equal = is_noise(gap, magnitude)
         self.require(~are_equal | is_noise(excess, uncertainty, _SURELY_NOT_NOISE), _NO_DERIVATIVE)
-        if not self.is_followed:
-            self.require(~are_equal | (turn == 0), _NOT_FOLLOWED)
+        if self.op.is_spent:
+            gap.b.check(((abs(gap) > magnitude * float(gap.limits.eps) ** CLOSE_AGAIN) | (turn == 0)).value, _SPENT)
+        elif not self.op.is_followed:
+            is_kept = ~is_noise(gap, magnitude, _SURELY_NOT_NOISE) | (turn == 0)
+            gap.b.check(is_kept.value, _NOT_FOLLOWED._replace(kind="not_finite") if self.checked else _NOT_FOLLOWED)
+        if self.again:  # a limit that happens to agree with the quotient need not change as the quotient does
+            return where(are_equal, limit, shear / gap)
         return where(are_equal | (is_noise(excess, uncertainty) & formulas.is_finite(limit)), limit, shear / gap)
 
     def require(self, condition: Formula, fault: Fault) -> None:

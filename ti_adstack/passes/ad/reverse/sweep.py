@@ -121,6 +121,8 @@ class _Sweep(Sweep):
         filled = [seed or const(result.type, 0) for seed, result in zip(seeds, op.results, strict=True)]
         if op.rule is KnownRule.IDENTITY:
             return [(op.args[0], filled[0])]
+        if op.rule is KnownRule.TOO_DEEP:
+            raise rules.missing(op)
         b = self.b
         if op.rule is None:
             results = args[-len(filled) :]
@@ -130,7 +132,7 @@ class _Sweep(Sweep):
                 else self.primal.inline(op.body, args + filled)
             )
         else:
-            adjoints = decompositions.backward(b, op, args, filled, self.check_finite and not self.probing)
+            adjoints = decompositions.backward(b, op, args, filled, self.check_finite and not self.probing, self.again)
         # As in `scale`, zero seeds win over slopes that are not finite. The rest stays, for higher derivatives.
         is_unused = Formula(b, b.all([b.eq(seed, 0) for seed in filled]))
         terms = (where(is_unused & ~is_finite(adjoint), 0, adjoint).value for adjoint in vector(b, adjoints))

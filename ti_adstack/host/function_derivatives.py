@@ -1,0 +1,212 @@
+"""What `ti_adstack.func` does while Taichi's front end builds a kernel.
+
+Taichi sees a plain call, and locals that hold zeros. Only our trace says that those are derivatives.
+"""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import taichi as ti
+from taichi._lib import core
+from taichi.lang import impl
+from taichi.lang.enums import AutodiffMode
+from taichi.lang.exception import TaichiCompilationError
+from taichi.lang.expr import Expr
+from taichi.lang.matrix import Matrix, make_matrix_with_shape
+from taichi.lang.struct import Struct
+
+from ti_adstack.capture import trace
+from ti_adstack.errors import OptionError, UnsupportedError, calling_line
+from ti_adstack.host import state
+from ti_adstack.host.recorder import Recorder
+
+Argnums = int | tuple[int, ...]
+
+_NOT_FOR_TAICHI = (
+    "This kernel takes a derivative with ti_adstack.func, so Taichi cannot compile it by itself, as it would for a "
+    "graph or an AOT module. Call the kernel directly. What follows is only how Taichi was stopped."
+)
+
+
+class MisuseError(UnsupportedError, TaichiCompilationError):
+    """Taichi's front end keeps the class of this error, and quotes the user's lines before its message."""
+
+
+def allow_in_kernels(*functions: Callable[..., Any]) -> None:
+    """Taichi warns of a call to any function that does not look like a `ti.func`."""
+    for function in functions:
+        vars(function).update(_is_taichi_function=True, func=SimpleNamespace(has_print=False))
+
+
+class FunctionDerivative:
+    _is_taichi_function = True  # a kernel may call it
+    _data_oriented = True  # and keep it in a local
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        argnums: Argnums,
+        claim_kernel: Callable[[], None],
+        of_scalar: bool = False,
+        with_value: bool = False,
+    ) -> None:
+        positions = argnums if isinstance(argnums, tuple) else (argnums,)
+        if not callable(function) or hasattr(function, "_primal"):
+            raise _bad_option(f"{_name(function)} is not a Taichi function.", "Write func.grad(f)(x), for a ti.func f.")
+        if not positions or any(type(k) is not int or k < 0 for k in positions) or len({*positions}) < len(positions):
+            raise _bad_option(f"argnums={argnums!r} is not a position or a tuple of different ones.", "Count from 0.")
+        self._function, self._positions, self._is_single = function, positions, not isinstance(argnums, tuple)
+        self._claim_kernel, self._of_scalar, self._with_value = claim_kernel, of_scalar, with_value
+        self.__name__ = getattr(function, "__name__", "function")
+
+    @property
+    def func(self) -> Any:
+        """Taichi asks this whether the function prints."""
+        return SimpleNamespace(has_print=getattr(getattr(self._function, "func", None), "has_print", False))
+
+    def __get__(self, owner: Any, kind: Any = None) -> "FunctionDerivative":
+        """In a class, it is a method if its function is. Positions are then counted after `self`."""
+        bound = copy.copy(self)
+        if hasattr(self._function, "__get__"):
+            bound._function = self._function.__get__(owner, kind)
+        return bound
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        recorder = _begin(self._claim_kernel)
+        given = list(args)
+        for position in self._positions:
+            given[position] = self._argument(args, position)
+        inputs = given[self._positions[0]] if self._is_single else tuple(given[k] for k in self._positions)
+        body = trace.Body()
+        if recorder:
+            recorder.open.append((None, body))
+        result = self._checked(self._function(*given, **keywords))
+        if recorder:
+            recorder.close()
+        slopes = _mapped(result, lambda y: _mapped(inputs, lambda x: _zeros_for(y, x)))
+        if recorder:
+            blocks, xs, ys = _leaves(slopes), list(_leaves(inputs)), list(_leaves(result))
+            rows = [[next(blocks) for _ in xs] for _ in ys]
+            nodes = [[recorder.node(leaf.ptr) for leaf in leaves] for leaves in (xs, ys, *rows)]
+            recorder.emit(trace.Jacobian(nodes[0], body, nodes[1], nodes[2:]))
+        _keep_from_taichi(recorder)
+        return (result, slopes) if self._with_value else slopes
+
+    def _argument(self, args: tuple, position: int) -> Any:
+        """A copy, so that the derivative is for this argument alone, whatever else holds the same value."""
+        if position >= len(args):
+            raise MisuseError(f"argnums has {position}, and {_name(self)} is given {len(args)} positional arguments.")
+        value = _copied(args[position], f"argument {position} of {_name(self)}")
+        if not any(map(_is_float, _leaves(value))):
+            reason = f"argument {position} of {_name(self)} holds no float, so there is no derivative for it."
+            raise MisuseError(reason, fix="Pass a float, or name another argument with argnums=.")
+        return value
+
+    def _checked(self, returned: Any) -> Any:
+        result = _copied(returned, f"the result of {_name(self)}")
+        if self._of_scalar and not (isinstance(result, Expr) and _is_float(result) and not result.is_tensor()):
+            reason = f"{_name(self)} does not return one float, so it has no gradient."
+            raise MisuseError(reason, fix="Use func.jacobian for a vector, a matrix, a struct or a tuple.")
+        return result
+
+
+def detached(value: Any, claim_kernel: Callable[[], None]) -> Any:
+    recorder, result = _begin(claim_kernel), _copied(value, "the argument of func.detach")
+    for leaf in filter(_is_float, _leaves(result)):
+        if recorder:
+            variable = recorder.node(leaf.ptr)
+            recorder.assign(variable, recorder.located(trace.Apply("detach", [variable])))
+    return result
+
+
+def user_kernel() -> Any:
+    """The one that is being compiled, unless it is a copy of ours."""
+    kernel = state.runtime().current_kernel
+    return None if hasattr(kernel, "is_adstack_internal") else kernel
+
+
+def takes_derivatives(kernel: Any, compiled: Any) -> bool:
+    return compiled in getattr(kernel, "adstack_with_derivatives", ())
+
+
+def _begin(claim_kernel: Callable[[], None]) -> Recorder | None:
+    """With no recorder listening, the front end will be run again for our trace."""
+    runtime = state.runtime()
+    if not impl.inside_kernel():
+        reason = "ti_adstack.func works only inside kernels and Taichi functions."
+        raise OptionError(reason, calling_line(), "From Python, use ti.ad.Tape.")
+    if runtime.compiling_callable is not runtime.current_kernel.kernel_cpp:
+        raise MisuseError("ti_adstack.func does not work inside a real function.", fix="Use @ti.func.")
+    if runtime.current_kernel.autodiff_mode in (AutodiffMode.REVERSE, AutodiffMode.FORWARD):
+        fix = "Call ti_adstack.install() first, with any strategy but 'native'."
+        raise MisuseError("Taichi's own autodiff cannot differentiate ti_adstack.func.", fix=fix)
+    claim_kernel()
+    return Recorder.listening
+
+
+def _keep_from_taichi(recorder: Recorder | None) -> None:
+    """A type error that the front end lets by, and at which Taichi's compiler stops, whoever asks it to run."""
+    runtime = state.runtime()
+    vars(runtime.current_kernel).setdefault("adstack_with_derivatives", set()).add(runtime.compiling_callable)
+    place = core.DebugInfo(f"{runtime.get_current_src_info()}{_NOT_FOR_TAICHI}\n")
+    left = recorder and recorder.trace.left_to_taichi
+    runtime.compiling_callable.ast_builder().create_assert_stmt(Expr(0.5).ptr, "", [], place)
+    if recorder:
+        recorder.body.statements.pop()
+        recorder.trace.left_to_taichi = left or None
+
+
+def _bad_option(reason: str, fix: str) -> Exception:
+    return MisuseError(reason, fix=fix) if impl.inside_kernel() else OptionError(reason, calling_line(), fix)
+
+
+def _name(function: Any) -> str:
+    return f"`{getattr(function, '__name__', type(function).__name__)}`"
+
+
+# Structs and tuples, with scalars, vectors and matrices as their leaves
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (Struct, tuple, list)):
+        for member in value.entries.values() if isinstance(value, Struct) else value:
+            yield from _leaves(member)
+    else:
+        yield value
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, (tuple, list)):
+        return (tuple if isinstance(value, tuple) else list)(_mapped(member, change) for member in value)
+    if not isinstance(value, Struct):
+        return change(value)
+    # Taichi would take a tuple among the members for a vector.
+    struct = Struct({**dict.fromkeys(value.keys, 0), "__struct_methods": value.methods})
+    struct.entries.update({key: _mapped(member, change) for key, member in value.entries.items()})
+    return struct
+
+
+def _copied(value: Any, role: str) -> Any:
+    def local(leaf: Any) -> Expr:
+        if not isinstance(leaf, (Expr, Matrix, numbers.Real)):
+            raise MisuseError(f"{role} is not a number, a vector, a matrix or a struct, but {type(leaf).__name__}.")
+        return impl.expr_init(leaf)
+
+    return _mapped(value, local)
+
+
+def _is_float(leaf: Expr) -> bool:
+    return core.is_real(leaf.element_type())
+
+
+def _zeros_for(y: Expr, x: Expr) -> Expr:
+    """A local for the derivative of `y` for `x`."""
+    shapes = [tuple(leaf.get_shape()) for leaf in (y, x) if leaf.is_tensor()]
+    shape = tuple(map(math.prod, shapes)) if len(shapes) == 2 else sum(shapes, ())
+    type = (x if _is_float(x) else y).element_type()
+    zero = ti.cast(0, type)
+    return impl.expr_init(make_matrix_with_shape([zero] * math.prod(shape), list(shape), type) if shape else zero)
