@@ -24,6 +24,7 @@ from ti_adstack.passes.ad.forward.sweep import with_tangents
 
 class Layer(Word):
     TANGENT = enum.auto()
+    SCRATCH = enum.auto()  # of a gradient: takes its place, so that the user's stays as it is
     INNER = enum.auto()  # of a gradient: what it holds for a derivative inside a Tape
     OUTER = enum.auto()  # of a gradient: the Tape's adjoint of that
 
@@ -67,7 +68,7 @@ class Views:
             return home.buffer
         self.twins.make_fields([home])
         twin = self.twins.fields[home]
-        twin.is_gradient = home.layer is Layer.TANGENT and home.buffer.is_gradient
+        twin.is_gradient = home.layer in (Layer.TANGENT, Layer.SCRATCH) and home.buffer.is_gradient
         return twin
 
     def cast(self, roles: Mapping[Buffer, Role]) -> dict[Buffer, _Cast]:

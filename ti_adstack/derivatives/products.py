@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import taichi as ti
 
+from ti_adstack.compile.derived import Home
 from ti_adstack.errors import OptionError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays, fields, kernels, state, twins
@@ -73,7 +74,8 @@ class Motion:
     def __init__(self, with_gradients: bool) -> None:
         self._with_gradients = with_gradients
         self._met: set[HostStore] = set()
-        self._saved: set[HostStore] = set()
+        self._saved: set[Hashable] = set()
+        self._cleared: set[Hashable] = set()
         self._models: set[Hashable] = set()
         self._undo: list[Command] = []
         self._held: list[Any] = []  # since stores hold ndarrays weakly
@@ -127,42 +129,54 @@ class Motion:
         if not launch.arrays:
             self._models.add(model)
         for buffer in model.touched:
-            home = self.mode.views.homes.get(buffer)
-            if buffer.is_users and not (home and home.layer):
-                source = home.buffer if home else buffer
-                array = launch.array_of(source)
-                if not (array and isinstance(array.owner, np.ndarray)):  # which may not outlive the launch
-                    self._meet(self.mode.stores.of(source, array), buffer in model.written)
+            source, layer = self.mode.views.homes.get(buffer) or Home(buffer)
+            array = launch.array_of(source)
+            # A numpy array may not outlive the launch.
+            if buffer.is_users and not (array and isinstance(array.owner, np.ndarray)):
+                store = self.mode.stores.of(source, array)
+                self._meet(store, buffer in model.written and layer is None)
+                if not launch.instance.is_derived and buffer in model.written:
+                    self._save_gradient(store)
 
     def before_write(self, element: Element) -> None:
         memory = element.memory
-        self._meet(
-            self.mode.stores.of(memory) if isinstance(memory, Buffer) else self._array_store(memory, "array"), True
-        )
+        store = self.mode.stores.of(memory) if isinstance(memory, Buffer) else self._array_store(memory, "array")
+        self._meet(store, is_written=True)
+        self._save_gradient(store)
 
     # Memory
 
     def _meet(self, store: HostStore, is_written: bool) -> None:
+        movers = self.mode.movers
         if store not in self._met:
             self._met.add(store)
             self._held.append(store.array and store.array.owner)
-            if tangent := self.mode.tangent_store(store):
-                self.mode.clear(tangent)
+            for twin in self.mode.twins_of(store):
+                if movers.unit(twin) not in self._cleared:
+                    self._cleared.add(movers.unit(twin))
+                    movers.clear_unit(twin)
             if self._with_gradients and store.buffer.grad:
                 self._meet_gradient(store)
-        if is_written and store not in self._saved:
-            self._saved.add(store)
+        if is_written and movers.unit(store) not in self._saved:
+            self._saved.add(movers.unit(store))
             if structure := store.buffer.structure:
                 self._meet(self.mode.stores.of(structure), is_written=True)
-            self._undo.append(self.mode.save(store))
+            self._undo.append(movers.save(store))
 
     def _meet_gradient(self, store: HostStore) -> None:
-        owner = store.array and store.array.owner
-        if getattr(owner, "requires_grad", False) and owner.grad is None:  # type: ignore[union-attr]
+        owner: Any = store.array and store.array.owner
+        if getattr(owner, "requires_grad", False) and owner.grad is None:
             self._undo.append(functools.partial(setattr, owner, "grad", None))
-        if (gradient := self.mode.gradient_store(store)) and gradient not in self._saved:
+        if (gradient := self.mode.gradient_store(store)) and gradient not in self._met:
+            is_used = self.mode.scratch(gradient.buffer).layer is None
+            self._meet(gradient, is_written=is_used)
+            if is_used:
+                self.mode.movers.clear(gradient)
+
+    def _save_gradient(self, store: HostStore) -> None:
+        """A Tape cuts the user's own gradient where Python writes."""
+        if self._with_gradients and (gradient := self.mode.gradient_store(store)):
             self._meet(gradient, is_written=True)
-            self.mode.clear(gradient)
 
     def _tangent(self, store: HostStore | None) -> HostStore:
         tangent = store and self.mode.tangent_store(store)

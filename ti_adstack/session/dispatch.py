@@ -227,6 +227,8 @@ class Dispatcher(ModeSwitch):
         self.note_gradients()
         annexes.empty()
         sparse_copies.clear_inactive_gradients()
+        if self.mode:
+            self.mode.before_tape()
         if state.runtime().target_tape is not None and (self.installed is not None or self.mode):
             enter = functools.partial(self.nested_mode().open_inner, tape, enter)
         elif state.runtime().target_tape is not None:

@@ -51,6 +51,10 @@ class Mode(abc.ABC):
         """For a field's buffer or an ndarray with no gradient: what finds the element that has one in its place."""
         return None
 
+    def before_tape(self) -> None:
+        """One is about to open."""
+        return
+
     def before_clearing(self, places: Sequence[Any]) -> None:
         """These gradients are about to be cleared with no launch."""
         return

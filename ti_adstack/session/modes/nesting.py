@@ -210,6 +210,7 @@ class NestedMode(Mode):
             checks.check_overwrites(
                 launch, functools.partial(registry.events.still_overwritten, launch, args), _USE_A_TAPE
             )
+        registry.overwrites.check(launch, lambda *_: True)
         if model.always_recorded or model.activity.read_back:
             op = min(model.always_recorded, key=lambda op: op.where or model.program.where, default=model.program)
             reason = "the gradient of this kernel needs values that it overwrites, and is itself differentiated."
@@ -240,6 +241,8 @@ class NestedMode(Mode):
                     raise UnsupportedError("a Tape inside another cannot put off its gradient.", calling_line())
                 run_each(inner.before.restoring())
                 with self._session.unscripted():
+                    for array in _written_arrays(inner.launches) if inner.tape.clear_gradients else ():
+                        array.grad.fill(0.0)
                     inner.tape.loss.grad.fill(1.0)
                 if inner.launches:
                     self._put(inner.launches, False, inner.in_block)
@@ -356,6 +359,14 @@ class NestedMode(Mode):
 def can_nest(launch: Launch, gradient: Buffer) -> bool:
     array = launch.array_of(gradient)
     return not array.is_external if array else gradient.layout is not None
+
+
+def _written_arrays(launches: list[Again]) -> list[Any]:
+    """Those with a gradient, which Taichi does not clear."""
+    pairs = (
+        pair for launch, _, _ in launches for pair in launch.arrays.items() if pair[0] in launch.case.model.written
+    )
+    return list({array.key: array.owner for buffer, array in pairs if buffer.grad}.values())
 
 
 def _require_constant(journal: Journal, gradient: HostStore) -> None:

@@ -8,6 +8,7 @@ from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.host import forward_mode, observation, state
 from ti_adstack.launch.derived import flows
 from ti_adstack.launch.launch import Launch
+from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.modes.mode import too_deep
 from ti_adstack.session.modes.nesting import NestedMode, can_nest
 from ti_adstack.session.modes.tangents import TangentMode, Watcher
@@ -56,10 +57,11 @@ class ModeSwitch(Session):
         mode = self._tangent_mode(uses_duals=False)
         mode.begin(None, watcher)
         self.mode = self.registry.modes["last"] = mode
+        leftovers, self.registry.leftovers = self.registry.leftovers, Leftovers()
         try:
             yield mode
         finally:
-            self.mode = None
+            self.mode, mode.registry.leftovers = None, leftovers
             mode.begin(None, None)
 
     def _tangent_mode(self, uses_duals: bool) -> TangentMode:

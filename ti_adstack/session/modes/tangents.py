@@ -17,13 +17,13 @@ from ti_adstack.executor.commands import Command, chained
 from ti_adstack.host import fields, forward_mode, twins
 from ti_adstack.host.elements import Element
 from ti_adstack.host.hidden_fields import stored_factors
+from ti_adstack.host.movers import Movers
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.launch.derived import derive, flows
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Covers, Touches
-from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.memory.stores import Copy, restore
+from ti_adstack.memory.stores import restore
 from ti_adstack.passes.spectral.factors import is_decomposition
 from ti_adstack.session import bare
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
@@ -46,8 +46,7 @@ class TangentMode(Mode):
         super().__init__(session.registry)
         self._session, self.uses_duals = session, uses_duals
         self._batches: dict[tuple, tuple] = {}
-        self._clearings: dict[HostStore, Command] = {}
-        self._rooms: dict[HostStore, Copy] = {}
+        self.movers = Movers()
         self.begin(None, None)
 
     def begin(self, manager: Any, watcher: Watcher | None) -> None:
@@ -79,37 +78,37 @@ class TangentMode(Mode):
         tangent.is_gradient |= store.is_gradient
         return tangent
 
-    def clear(self, store: HostStore) -> None:
-        if store.array:
-            return twins.clearing(store)()
-        if store not in self._clearings:
-            self._clearings[store] = twins.clearing(store)
-        self._clearings[store]()
+    def scratch(self, gradient: Buffer) -> Home:
+        """Where launches find a gradient."""
+        is_spared = not self.uses_duals and gradient.is_gradient and gradient.layout is not None
+        return Home(gradient, Layer.SCRATCH if is_spared else None)
 
-    def save(self, store: HostStore) -> Command:
-        """It gives what puts the store back. The room for a dense field serves the next call too."""
-        if store.array or not store.restores_from_spans:
-            snapshot = Snapshot()
-            snapshot.save(store, store.whole)
-            return chained(snapshot.restoring())
-        if store not in self._rooms:
-            self._rooms[store] = store.copy(store.whole)
-        self._rooms[store].save()
-        return self._rooms[store].restore
+    def twins_of(self, store: HostStore) -> list[HostStore]:
+        """Its tangent, and what takes its place if it is a gradient."""
+        home, tangent = self.scratch(store.buffer), self.tangent_store(store)
+        return ([tangent] if tangent else []) + ([self.stores.of(self.views.memory(home))] if home.layer else [])
 
     def clear_twins(self) -> None:
         known = self.registry.twins
         for (buffer, layer), twin in known.fields.items():
             if layer is Layer.TANGENT and not buffer.handle.tree.destroyed:
-                self.clear(self.stores.of(twin))
+                self.movers.clear(self.stores.of(twin))
         for (_, layer), array in list(known.arrays.items()):
             if layer is Layer.TANGENT:
                 twins.clear_array(array)
 
     def before_clearing(self, places: Sequence[Any]) -> None:
         for buffer in filter(None, (fields.known_buffer(place.snode()) for place in places)):
-            if twin := self.registry.twins.fields.get((buffer, Layer.TANGENT)):
-                self.clear(self.stores.of(twin))
+            for twin in filter(
+                None, (self.registry.twins.fields.get((buffer, x)) for x in (Layer.TANGENT, Layer.SCRATCH))
+            ):
+                self.movers.clear(self.stores.of(twin))
+
+    def before_tape(self) -> None:
+        """What an earlier Tape left in the gradient of an array seeds nothing, and nor does its tangent."""
+        for key in self.registry.leftovers:
+            if twin := self.registry.twins.arrays.get((key, Layer.TANGENT)):
+                twins.clear_array(twin)
 
     def _has_twin(self, key: Hashable) -> bool:
         return (key, Layer.TANGENT) in self.registry.twins.arrays
@@ -117,13 +116,12 @@ class TangentMode(Mode):
     # Launches
 
     def route(self, launch: Launch, args: tuple) -> Launch | Command:
-        runtime, base = self.registry.runtime, launch.instance
-        if (runtime.grad_replaced and forward_mode.is_in_no_grad()) or (
-            launch.is_fill and runtime.target_tape is not None and self._sets_input(launch)
-        ):
-            routed = launch
-        elif (routed := launch.derived.get((self, self._is_second_order(), self._is_in_block()))) is None:  # type: ignore[assignment]
-            model = launch.case.model
+        runtime, base, model = self.registry.runtime, launch.instance, launch.case.model
+        is_constant = runtime.grad_replaced and forward_mode.is_in_no_grad() and not model.changes_gradients
+        is_input = launch.is_fill and runtime.target_tape is not None and self._sets_input(launch)
+        key = (self, self._is_second_order(), self._is_in_block())
+        routed = launch if is_constant or is_input else launch.derived.get(key)
+        if routed is None:
             if (self._manager and (model.is_native or not base.is_ours)) or model.foreign:
                 reason = f"`{base.name}` is left to Taichi's own autodiff, which has no second derivatives."
                 return self._in_stock_mode(base, args, UnsupportedError(reason, (model.foreign or base).where))
@@ -218,8 +216,8 @@ class TangentMode(Mode):
         if tangent is None:
             return None
         if buffer.grad is None:
-            return Role(Home(buffer), tangent=tangent)
-        return Role(Home(buffer), Home(buffer.grad, Layer.TANGENT), tangent, Home(buffer.grad))
+            return Role(self.scratch(buffer), tangent=tangent)
+        return Role(Home(buffer), Home(buffer.grad, Layer.TANGENT), tangent, self.scratch(buffer.grad))
 
     def _arrays_with_tangents(self, launch: Launch) -> frozenset[Buffer]:
         """Of those with no gradient."""
@@ -264,6 +262,8 @@ class TangentMode(Mode):
         )
         if not (is_overwritten or store.is_gradient) or (runtime.grad_replaced and forward_mode.is_in_no_grad()):
             return
+        if (home := self.scratch(store.buffer)).layer:
+            twins.write_element(self.stores.of(self.views.memory(home)), box, value)
         clear, journal = functools.partial(twins.write_element, tangent, box, 0.0), self._session.journal
         if journal is None or journal.host_tape is not runtime.target_tape:
             clear()
@@ -276,8 +276,9 @@ class TangentMode(Mode):
 
     def _cut(self, store: HostStore, box: Any) -> Command | None:
         gradient = self.gradient_store(store)
-        twin = gradient and self.tangent_store(gradient)
-        return functools.partial(twins.write_element, twin, box, 0.0) if twin else None
+        if gradient is None:
+            return None
+        return chained(functools.partial(twins.write_element, twin, box, 0.0) for twin in self.twins_of(gradient))
 
     def gradient_store(self, store: HostStore) -> HostStore | None:
         return forward_mode.gradient_store(store, self.stores)
