@@ -1,8 +1,9 @@
 """What users are told when a gradient cannot be right, and where in their source."""
 
+import functools
 import linecache
 import sys
-import traceback
+from types import FrameType
 from typing import NamedTuple
 
 _LIBRARIES = ("taichi", "ti_adstack", "contextlib", "torch", "jax")
@@ -24,10 +25,15 @@ class Location(NamedTuple):
 
 def calling_line() -> Location | None:
     """The innermost line on the Python stack that is not ours, Taichi's or a bridged framework's."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return Location(frame.f_code.co_filename, line)
-    return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+@functools.lru_cache(maxsize=1024)  # every write from Python asks
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def describe(reason: str, where: Location | None, fix: str | None) -> str:

@@ -194,6 +194,13 @@ def test_what_loses_the_track_warns_unless_it_is_meant(installed):
     assert not x.grad.to_numpy().any()
 
 
+def test_a_fill_with_the_first_float_of_a_tape(installed):
+    x, loss = field(X), field(0.0)
+    with ti.ad.Tape(loss):
+        loss.fill(3 * x[1])
+    assert_allclose(x.grad.to_numpy(), [0, 3, 0])
+
+
 def test_a_frozen_function_refuses_one(installed):
     x, loss = field(X), field(0.0)
     with pytest.raises(ti_adstack.AdstackError, match="passes a float that has a gradient"), ti.ad.Tape(loss):

@@ -85,7 +85,7 @@ def test_budgets_read_as_people_type_them(text, size):
         ({"stratgy": "auto"}, "Did you mean 'strategy'"),
         ({"backend": "cuda"}, "auto, llvm, taichi"),
         ({"memory_budget": "lots"}, "'lots' is not a size"),
-        ({"memory_budget": -1}, "not a size"),
+        *(({"memory_budget": size}, "not a size") for size in (-1, 1e30, float("inf"), 10**400, "1e999")),
         ({"memory_budget": float("nan")}, "not a size"),
         ({"deterministic": "yes"}, "True or False"),
     ],

@@ -36,8 +36,6 @@ class Carriers:
         patches.around(StructType, "cast", self._cast)
         for name in ("_unary_operation", "_binary_operation"):
             patches.around(ops, name, self._operate)
-        for memory in (ti.ScalarField, ti.MatrixField, ti.Ndarray):
-            patches.around(memory, "fill", self._fill)
 
     def _entries(self, value: Any) -> list:
         """Flat, in row-major order."""
@@ -122,7 +120,7 @@ class Carriers:
                 self._keep(result, [_quietly(python_op, row) for row in rows])
         return result
 
-    def _fill(self, original: Original, memory: Any, val: Any) -> None:
+    def fill(self, original: Original, memory: Any, val: Any) -> None:
         """Taichi would compile the value in."""
         entries = self._entries(val)
         count = getattr(memory, "n", 1) * getattr(memory, "m", 1)
@@ -138,6 +136,17 @@ class Carriers:
         entries *= count // len(entries)
         rows = [entries[k : k + shape[1]] for k in range(0, count, shape[1])] if len(shape) == 2 else entries
         _filler(is_field, state.ir_type(memory.dtype), tuple(shape))(memory, rows if shape else entries[0])
+
+
+def attach_to_fill(current: Callable[[], Carriers | None], patches: Patches) -> None:
+    """For good, since `x.fill(y[0])` looks the method up before the first special float is made."""
+
+    def fill(original: Original, memory: Any, val: Any) -> None:
+        carriers = current()
+        carriers.fill(original, memory, val) if carriers else original(memory, val)
+
+    for memory in (ti.ScalarField, ti.MatrixField, ti.Ndarray):
+        patches.around(memory, "fill", fill)
 
 
 def _quietly(function: Any, operands: Sequence[Any]) -> Any:

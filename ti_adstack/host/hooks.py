@@ -14,7 +14,7 @@ from taichi.lang.enums import AutodiffMode
 from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
-from ti_adstack.host import arguments, elements, fields, forward_mode, graphs, kernels, profiler
+from ti_adstack.host import arguments, carriers, elements, fields, forward_mode, graphs, kernels, profiler
 from ti_adstack.host.patches import Patches
 
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
@@ -41,6 +41,8 @@ class Listener(elements.Listener, Protocol):
     def launch_adjoint(self, kernel: Any, args: tuple) -> None: ...
 
     def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None: ...
+
+    def current_carriers(self) -> carriers.Carriers | None: ...
 
     def fill_needs_launch(self, key: Hashable, value: Any) -> bool: ...
 
@@ -69,6 +71,7 @@ def attach(listener: Listener, patches: Patches) -> None:
     _attach_to_memory(listener, patches)
     _attach_to_tapes(listener, patches)
     elements.attach(listener, patches)
+    carriers.attach_to_fill(listener.current_carriers, patches)
     graphs.attach(listener.run_graph, patches)
     profiler.attach(patches)
 

@@ -11,6 +11,7 @@ from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import annexes, arrays, clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host.carriers import Carriers
 from ti_adstack.host.elements import Element
 from ti_adstack.host.launching import stock_launch
 from ti_adstack.launch.choice import Choice, choose_unanalysed
@@ -191,6 +192,10 @@ class Dispatcher(ModeSwitch):
         write()
         if journal:
             journal.note_write_by_call(key, index)
+
+    def current_carriers(self) -> Carriers | None:
+        floats = getattr(state.runtime().target_tape, "adstack_floats", None)
+        return floats and floats.carriers
 
     def fill_needs_launch(self, key: Hashable, value: Any) -> bool:
         registry, journal = self.registry, self._journal

@@ -50,7 +50,8 @@ class Floats:
         self.used: set[Hashable] = set()  # the keys of the memory from which a float has flowed back
         self._arguments: dict[int, tuple[Launch, Sequence[Tracked]]] = {}  # by the position of the step
         self._patches = Patches()
-        Carriers(self.ledger.holds).attach(self._patches)
+        self.carriers = Carriers(self.ledger.holds)
+        self.carriers.attach(self._patches)
 
     def track_element(self, element: Element, value: float, position: int) -> Any:
         self.read.setdefault(element.key, set()).add(element.indices)

@@ -1,0 +1,1 @@
+"""Programs with Python between their launches."""
