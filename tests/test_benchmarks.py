@@ -45,6 +45,11 @@ def test_a_forward_kernel_agrees_with_stock(benchmark_results):
     assert ours["error"] == 0
 
 
+def test_the_gradient_of_a_sparse_simulation_matches_a_difference(benchmark_results):
+    [ours] = benchmark_results("sparse", "--programs", "mpm_2d", "--scale", 0, "--repeats", 1, "--peers", "ti_adstack")
+    assert ours["error"] < 1e-2
+
+
 def test_a_peer_that_is_wrong_or_refuses_is_shown_as_such(benchmark_results, tmp_path):
     results = benchmark_results("run", "--workloads", "composite", "ray_march", "--scales", 0, "--peers", "stock")
     assert [result["status"] for result in results if result["peer"] == "stock"] == ["wrong", "refused"]

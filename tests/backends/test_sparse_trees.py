@@ -104,3 +104,21 @@ def test_a_runtime_that_is_laid_out_otherwise_is_left_to_taichi(start, monkeypat
     start()
     gradient, backends = sum_of_squares(4)
     assert (set(gradient), backends) == ({6}, {"taichi"})
+
+
+def test_a_short_loop_sees_the_cells_that_its_earlier_iterations_made(start):
+    start(forward="always", backend="llvm")
+    marks, firsts = ti.field(ti.i32), ti.field(ti.i32)
+    cells = ti.root.bitmasked(ti.i, 32)
+    cells.place(marks)
+    ti.root.dynamic(ti.i, 64, chunk_size=8).place(firsts)
+
+    @ti.kernel
+    def note_firsts():
+        for i in range(64):
+            if not ti.is_active(cells, [i // 4]):
+                ti.append(firsts.parent(), [], i)
+            marks[i // 4] = 1
+
+    note_firsts()
+    np.testing.assert_array_equal(firsts.to_numpy(), [*range(0, 64, 4), *[0] * 48])

@@ -7,6 +7,7 @@ import pytest
 import taichi as ti
 from numpy.testing import assert_array_equal
 
+import ti_adstack
 from ti_adstack.host import storage
 
 LINES = {
@@ -80,3 +81,49 @@ def test_a_read_after_a_deactivation_passes_nothing_to_what_the_cell_held(instal
         score()
     assert_array_equal(grid.grad.to_numpy(), [1, 1, 0, 0, 1, 1])
     assert_array_equal(grid.to_numpy(), [1, 0, 0, 0, 0, 0])
+
+
+def misfit_of(density):
+    loss = ti.field(ti.f32, (), needs_grad=True)
+
+    @ti.kernel
+    def misfit():
+        for i in range(-1, 6):  # past the edge, as stencils do
+            loss[None] += (density[i] - 2) ** 2
+
+    return loss, misfit
+
+
+def test_gradcheck_leaves_inactive_cells_inactive(installed):
+    cells = ti.root.pointer(ti.i, 4)
+    density = placed(cells.dense(ti.i, 2))
+    loss, misfit = misfit_of(density)
+    density[0] = 1
+
+    @ti.kernel
+    def count() -> ti.i32:
+        total = 0
+        for _ in cells:
+            total += 1
+        return total
+
+    ti_adstack.gradcheck(misfit, loss=loss, inputs=[density])
+    assert count() == 1
+
+
+def test_an_annex_ends_with_its_tree_and_outlives_the_deactivation_of_all(installed):
+    for _ in range(2):
+        builder, density = ti.FieldsBuilder(), ti.field(ti.f32)
+        builder.pointer(ti.i, 4).dense(ti.i, 2).place(density, density.grad)
+        tree = builder.finalize()
+        loss, misfit = misfit_of(density)
+        for _ in range(2):
+            with ti.ad.Tape(loss):
+                ti.deactivate_all_snodes()
+                misfit()
+        assert_array_equal(density.grad.to_numpy(), [0] * 8)  # what the cells held was cut by the deactivation
+        ti.deactivate_all_snodes()
+        with ti.ad.Tape(loss):
+            misfit()
+        assert_array_equal(density.grad.to_numpy(), [-4] * 6 + [0] * 2)
+        tree.destroy()

@@ -323,3 +323,35 @@ def test_a_few_scattered_edits_save_only_what_they_change(kind):
         close(x.grad.to_numpy(), sum(2 * k * (start + (done + k) * added) * readers for k in (1, 2, 3)))
         close([grid[3, 5], grid[511, 511]], [1 + (done + 3) * 1.5, (done + 3) * 3])
         assert sum(saved["bytes"] for saved in ti_adstack.report().to_dict()["tapes"][-1]["saved"]) == 2 * 6 * 16
+
+
+EMPTIED = {
+    "vast": lambda: ti.root.pointer(ti.ij, 64).pointer(ti.ij, 256).dense(ti.ij, 4),  # 2**32 elements
+    "later axes first": lambda: ti.root.pointer(ti.j, 4).bitmasked(ti.j, 4).dense(ti.i, 8),
+    "long lists": lambda: ti.root.pointer(ti.i, 8).dynamic(ti.j, 2**30, chunk_size=4),
+}
+
+
+@pytest.mark.parametrize("tree", EMPTIED)
+def test_emptying_a_tree_costs_what_its_active_cells_do(tree):
+    node = EMPTIED[tree]()
+    grid, top = placed(node), node.parent(len(node._path_from_root()) - 2)
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def scatter(shift: ti.i32):
+        for p in x:
+            grid[p, 7 - p + shift] += x[p] ** 2
+
+    @ti.kernel
+    def score(shift: ti.i32):
+        for p in x:
+            loss[None] += (grid[p, 7 - p + shift] + 1) ** 2
+
+    with ti.ad.Tape(loss):
+        for shift in (0, 0, 8):
+            top.deactivate_all()
+            scatter(shift)
+            score(shift)
+    close(x.grad.to_numpy(), 3 * 4 * VALUES * (VALUES**2 + 1))
+    assert ti_adstack.report().to_dict()["tapes"][-1]["saved_bytes"] < 2000

@@ -40,7 +40,7 @@ class _Pool(ctypes.Structure):
 
 class Runtime(ctypes.Structure):
     _fields_ = (
-        *(("reserved_memory", c_uint64 * 6), ("allocate", c_uint64), ("printing", c_uint64 * 3)),
+        *(("reserves", c_uint64 * 5), ("reserved_bytes", c_uint64), ("allocate", c_uint64), ("printing", c_uint64 * 3)),
         *(("host_memory", c_uint64), ("roots", c_uint64 * _MOST_TREES), ("sizes", c_uint64 * _MOST_TREES)),
         *(("threads", c_uint64 * 2), ("lists", c_uint64 * _MOST_NODES)),
         *(("pools", c_uint64 * _MOST_NODES), ("zeros", c_uint64 * _MOST_NODES)),
@@ -85,7 +85,7 @@ def find_runtime(level: Level) -> Runtime | None:
         return None
     runtime = Runtime.from_address(end.runtime)
     is_right = runtime.zeros[level.id] == zeros and node - _offset_of(level) in runtime.roots
-    return runtime if is_right and not any(runtime.reserved_memory) else None
+    return runtime if is_right and not runtime.reserved_bytes else None  # a reserve would replace `allocate`
 
 
 def pool_of(level: Level, runtime: Runtime) -> BlockPool | None:

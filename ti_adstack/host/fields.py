@@ -95,7 +95,11 @@ class Catalogue:
                 parent.structure if parent else Buffer("active cells", I32, (), Space.STRUCTURE, handle=SNode(snode))
             )
             kind = snode.type.name if snode.type.name in _SPARSE else "dense"
-            self._containers[snode.id] = Container(kind, shape_of(snode), structure, SNode(snode), parent)
+            axes, above = _axes_of(snode), _axes_of(snode.parent)
+            growing = next((k for k, axis in enumerate(axes) if axis not in above), 0)
+            self._containers[snode.id] = Container(
+                kind, shape_of(snode), structure, SNode(snode), parent, axes, growing
+            )
         return self._containers[snode.id]
 
     def containers(self, structure: Buffer) -> list[Container]:
@@ -240,6 +244,10 @@ def digits_of(snode: Any) -> tuple[Digit, ...]:
     """Of the byte address of a dense node's cells, or of a dense field's elements."""
     path = _path_to(snode)
     return _digits(path if snode.is_place() else [*path, snode], 1)
+
+
+def _axes_of(snode: Any) -> tuple[int, ...]:
+    return tuple(snode.get_physical_index_position()[: snode.num_active_indices()])
 
 
 def _path_to(snode: Any) -> list[Any]:

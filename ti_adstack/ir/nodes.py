@@ -141,6 +141,8 @@ class Container:
     structure: Buffer
     handle: Any
     parent: "Container | None"
+    axes: tuple[int, ...]  # Taichi's number for each axis of `shape`; a node below may put others before them
+    growing: int = 0  # of a dynamic node: which axis of `shape` counts the entries of a list
 
     @property
     def gate(self) -> "Container":

@@ -1,6 +1,7 @@
 """Operations that are spelt with other operations, so that no back end or derivative rule has to know them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -134,13 +135,19 @@ def flat_index(b: Builder, index: Sequence[Value], extents: Sequence[Value]) -> 
     return functools.reduce(lambda flat, pair: b.add(b.mul(flat, pair[1]), pair[0]), pairs, start)
 
 
-def is_active(b: Builder, container: Container, index: Sequence[Value], shape: Sequence[int] = ()) -> Value:
-    """`index` counts the cells of `container`, or finer ones of the given `shape`."""
-    gate, shape = container.gate, shape or container.shape
-    coarse = [b.floordiv(i, fine // extent) for i, fine, extent in zip(index, shape, gate.shape, strict=False)]
-    action, asked = (CellAction.LENGTH, coarse[:-1]) if gate.kind == "dynamic" else (CellAction.IS_ACTIVE, coarse)
-    [answer] = b.op(Cell(action, gate, len(asked)), asked, [I32])
-    return b.lt(coarse[-1], answer) if gate.kind == "dynamic" else b.ne(answer, 0)
+def is_active(b: Builder, container: Container, index: Sequence[Value], finer: Container | None = None) -> Value:
+    """`index` counts the cells of `container`, or those of a `finer` one below it."""
+    gate, finer = container.gate, finer or container
+    places = [finer.axes.index(axis) for axis in gate.axes]
+    coarse = [b.floordiv(index[k], finer.shape[k] // extent) for k, extent in zip(places, gate.shape, strict=True)]
+    if gate.kind == "dynamic":
+        return b.lt(coarse[gate.growing], _length(b, gate, coarse))
+    return b.ne(b.op(Cell(CellAction.IS_ACTIVE, gate, len(coarse)), coarse, [I32])[0], 0)
+
+
+def _length(b: Builder, lists: Container, entry: Sequence[Value]) -> Value:
+    asked = [i for k, i in enumerate(entry) if k != lists.growing]
+    return b.op(Cell(CellAction.LENGTH, lists, len(asked)), asked, [I32])[0]
 
 
 def no_activate(b: Builder, container: Container) -> None:
@@ -168,15 +175,54 @@ def loop_nest(
 
 
 def each_below(
-    b: Builder, cell: Cell, index: Sequence[Value], field: Buffer, visit: Callable[[Sequence[Value]], object]
+    b: Builder,
+    cell: Cell,
+    index: Sequence[Value],
+    field: Buffer,
+    twin: Buffer,
+    visit: Callable[[Sequence[Value]], object],
 ) -> None:
-    """Visits the index of each element of `field` that lies below one cell."""
-    coarse = cell.container.shape[: len(index)]
-    spans = [b.floordiv(fine, coarse[k] if k < len(coarse) else 1) for k, fine in enumerate(field.shape)]
-    corner = [b.mul(index[k], span) if k < len(coarse) else i32(0) for k, span in enumerate(spans)]
+    """Visits the index of each element of `field` below one cell, but for blocks in which `twin` has no memory.
 
-    def body(offsets: Sequence[Value], _: object) -> list[Value]:
-        visit([b.add(start, offset) for start, offset in zip(corner, offsets, strict=True)])
-        return []
+    `twin` has the shape of `field`, as its gradient does.
+    """
+    node, cells, held = cell.container, field.container, twin.container
+    assert cells
+    axes = [axis for k, axis in enumerate(node.axes) if node.kind != "dynamic" or k != node.growing]
+    given = dict(zip(axes, index, strict=False))
+    spans = [n // n_above for n, n_above in zip(cells.shape, _extents_of(node, cells, axes), strict=True)]
 
-    loop_nest(b, spans, [], body)
+    def descend(levels: Sequence[Container], corner: Sequence[Value], spans: Sequence[int]) -> None:
+        if not levels:
+            return each(corner, [1] * len(spans), list(map(i32, spans)), visit)
+        assert held
+        level, *rest = levels
+        sizes = [n // n_above for n, n_above in zip(held.shape, _extents_of(level, held, level.axes), strict=True)]
+        parts = [min(size, span) for size, span in zip(sizes, spans, strict=True)]
+        counts: list[Value] = [i32(span // part) for span, part in zip(spans, parts, strict=True)]
+        if any(size % span and span % size for size, span in zip(sizes, spans, strict=True)) or parts == spans:
+            return descend(rest, corner, spans)
+        if level is held and level.kind == "dynamic" and math.prod(spans) == spans[level.growing]:
+            counts[level.growing] = b.min(
+                b.sub(_length(b, level, corner), corner[level.growing]), counts[level.growing]
+            )
+
+        def enter(start: Sequence[Value]) -> None:
+            b.when(is_active(b, level, start, held), lambda: descend(rest, start, parts))
+
+        return each(corner, parts, counts, enter)
+
+    def each(corner: Sequence[Value], steps: Sequence[int], counts: Sequence[Value], act: Callable) -> None:
+        def body(trips: Sequence[Value], _: object) -> list[Value]:
+            act([b.add(start, b.mul(trip, step)) for start, trip, step in zip(corner, trips, steps, strict=True)])
+            return []
+
+        loop_nest(b, counts, [], body)
+
+    allocating = [level for level in reversed(held.path if held else ()) if level.kind in ("pointer", "dynamic")]
+    descend(allocating, [b.mul(given.get(axis, i32(0)), n) for axis, n in zip(cells.axes, spans, strict=True)], spans)
+
+
+def _extents_of(above: Container, below: Container, axes: Sequence[int]) -> list[int]:
+    """Along each axis of `below`. They are 1 but on the given axes."""
+    return [above.shape[above.axes.index(axis)] if axis in axes else 1 for axis in below.axes]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ti_adstack.ir.nodes import Buffer, Op, Space, Value
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Atomic, Cell, If, Load, Loop, Parallel
+from ti_adstack.ir.ops import Atomic, Cell, CellAction, If, Load, Loop, Parallel
 from ti_adstack.passes.analysis import accesses, boxes, dependence, flow
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
@@ -88,7 +88,9 @@ class Hazards:
         after = frozenset[Op]().union(*(overlap.after for overlap in overlaps))
         before = frozenset[Op]().union(*(overlap.before for overlap in overlaps))
         final = {op.buffer for op in self.contests}
-        on_entry = frozenset(op.buffer for op in before - after if isinstance(op, Load) and op.buffer not in final)
+        # Cells can be put back before the adjoint runs unless the launch makes some, in which gradients would be lost.
+        final |= {o.write.buffer for o in overlaps if o.write.buffer.space is Space.STRUCTURE and _activates(o.write)}
+        on_entry = frozenset(op.buffer for op in before - after if op.buffer not in final)
         recorded = {op for op in after if op.buffer in on_entry} | {op for op in before if op.buffer not in on_entry}
         # Gradients change on the way down, and are never put back.
         recorded.update(op for op in self.reads if op.buffer.is_gradient)
@@ -125,6 +127,10 @@ class Hazards:
                 apart = dependence.distance(read, write, index, common[:position], self.intervals) or (0, 0)
                 earlier, later = earlier or apart[0] < 0, later or apart[1] > 0
         return earlier, later, dependence.distance(read, write, None, common, self.intervals) is not None
+
+
+def _activates(write: Access) -> bool:
+    return not all(isinstance(op, Cell) and op.action is CellAction.DEACTIVATE for op in write.ops)
 
 
 def _reads_memory(op: Op) -> bool:

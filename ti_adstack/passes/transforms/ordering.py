@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ti_adstack.ir.nodes import Buffer, Op, Program
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Load, MemoryOp, Parallel, Print, defined_by
+from ti_adstack.ir.ops import Cell, CellAction, Load, MemoryOp, Parallel, Print, defined_by
 from ti_adstack.passes.analysis import accesses, dependence
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.affine import Affine
@@ -28,13 +28,20 @@ def keep_order(program: Program) -> Program:
         if not isinstance(task, Parallel):
             continue
         ops = list(task.nested())
-        task.in_order = any(isinstance(op, Print) for op in ops)
+        task.in_order = any(isinstance(op, Print) for op in ops) or _sees_cells_change(ops)
         reread = {op.buffer for op in ops if op.writes} & {op.buffer for op in ops if isinstance(op, Load)}
         if reread and not task.in_order:
             intervals = intervals or Intervals(Affine(program))
             touching = [op for op in ops if isinstance(op, MemoryOp) and op.buffer in reread and op.buffer.is_users]
             task.in_order = _iterations_meet(task, touching, intervals)
     return program
+
+
+def _sees_cells_change(ops: Sequence[Op]) -> bool:
+    """Whether they append, or ask about the cells of a sparse tree that they also write."""
+    cells = [op for op in ops if isinstance(op, Cell)]
+    changed = {op.buffer.structure or op.buffer for op in ops if op.writes}
+    return any(op.action is CellAction.APPEND or (not op.writes and op.buffer in changed) for op in cells)
 
 
 def _iterations_meet(task: Parallel, ops: Sequence[Op], intervals: Intervals) -> bool:

@@ -85,6 +85,6 @@ def clear_cell(forward: Forward, op: Cell) -> None:
     def clear(buffer: Buffer, index: Sequence[Value]) -> None:
         b.store(buffer, index, const(buffer.type, 0))
 
-    for buffer in [buffer for field in op.cleared for _, buffer in forward.tangents_of(field)]:
+    for primal, buffer in [(field, buffer) for field in op.cleared for _, buffer in forward.tangents_of(field)]:
         if not any(field.handle is buffer.handle for field in op.cleared):
-            recipes.each_below(b, op, forward.map(op.args), buffer, functools.partial(clear, buffer))
+            recipes.each_below(b, op, forward.map(op.args), primal, buffer, functools.partial(clear, buffer))

@@ -6,6 +6,7 @@ x[i] = v       ->   dv += x.grad[i]; x.grad[i] = 0
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -40,10 +41,7 @@ def backward(
         _clear_cell(b, op, args, again, annexes)
         return []
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
-    # A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it.
-    for node in grad.container.path if op.buffer.shares_cells_with_grad else ():
-        if node.kind == "bitmasked":
-            recipes.no_activate(b, node)
+    _keep_bits(b, op.buffer)
     if not isinstance(op, Load):
         return [(op.args[-1], _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index))]
     [seed] = seeds
@@ -55,6 +53,14 @@ def backward(
         is_guarded = may_be_inactive and op.buffer.shares_cells_with_grad
         b.when(_has_cell(b, grad.container, index) if is_guarded else TRUE, lambda: b.accumulate(grad, index, seed))
     return []
+
+
+def _keep_bits(b: Builder, field: Buffer) -> None:
+    """A gradient must not activate a cell: the adjoint of an earlier loop over active cells would visit it."""
+    cells = field.grad and field.grad.container
+    for node in cells.path if cells and field.shares_cells_with_grad else ():
+        if node.kind == "bitmasked":
+            recipes.no_activate(b, node)
 
 
 def _add_or_annex(b: Builder, grad: Buffer, annexed: Annexed, index: Sequence[Value], seed: Value) -> None:
@@ -80,7 +86,7 @@ def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value
     if container.gate.kind != "bitmasked":
         return is_active
     owner = next((node for node in container.path if node.kind in ("pointer", "dynamic")), None)
-    has_memory = recipes.is_active(b, owner, index, container.shape) if owner else TRUE
+    has_memory = recipes.is_active(b, owner, index, container) if owner else TRUE
     return b.or_(is_active, b.and_(has_memory, b.ne(FOLLOWS_STALE_READS, 0)))
 
 
@@ -96,10 +102,17 @@ def _consume(b: Builder, grad: Buffer, index: Sequence[Value], again: bool) -> V
 def _clear_cell(b: Builder, op: Cell, index: Sequence[Value], again: bool, annexes: Annexes) -> None:
     """Deactivating a cell stores zero in every element below it."""
 
-    def clear(grad: Buffer) -> None:
-        recipes.each_below(b, op, index, grad, functools.partial(_consume, b, grad, again=again))
+    def clear(fields: Sequence[Buffer], grads: Sequence[Buffer]) -> None:
+        recipes.each_below(b, op, index, fields[0], grads[0], lambda at: [_consume(b, g, at, again) for g in grads])
 
-    for grad in (field.grad for field in op.cleared if field.grad):
-        clear(grad)
-        if grad.container and (annexed := annexes(grad)):
-            b.when(b.ne(b.load(annexed.is_used, []), 0), functools.partial(clear, annexed.gradient))
+    alike: dict[tuple, list[Buffer]] = defaultdict(list)
+    for field in op.cleared:
+        if field.grad:
+            alike[field.container, field.grad.container].append(field)
+    for fields in alike.values():
+        grads = [field.grad for field in fields if field.grad]
+        _keep_bits(b, fields[0])
+        clear(fields, grads)
+        if annexed := [found for grad in grads if grad.container and (found := annexes(grad))]:
+            is_used = b.ne(b.load(annexed[0].is_used, []), 0)
+            b.when(is_used, functools.partial(clear, fields, [found.gradient for found in annexed]))
