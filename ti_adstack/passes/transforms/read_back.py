@@ -44,7 +44,8 @@ def _updates_in_place(program: Program) -> list[Store]:
             loaded.add((op.buffer, *op.args))
         elif isinstance(op, Store) and (op.buffer, *op.indices) in loaded and op.buffer.grad:
             result, keeps_bits = op.args[-1], op.buffer.layout is not None or op.buffer.space is Space.ARRAY
-            if keeps_bits and isinstance(result.op, Scalar) and result in rules.values_read(result.op, 0):
+            has_rule = isinstance(result.op, Scalar) and 0 in dict(rules.differentiable_operands(result.op))
+            if keeps_bits and has_rule and result in rules.values_read(result.op, 0):
                 found.append(op)
     return found
 
