@@ -332,6 +332,17 @@ def test_views_of_one_array_are_one_store_and_later_rounds_repeat_the_first(inst
     assert dispatcher.log.tapes[-1].is_repeat
 
 
+def test_later_rounds_repeat_launches_whose_small_arrays_are_new_each_time(installed):
+    x, loss, kept = field(X), field(0.0), []
+    for shift in range(4):
+        kept += [DATA[t % 3] + shift + t for t in range(6)]
+        with ti.ad.Tape(loss):
+            for w in kept[-6:]:
+                couple_array(x, w, loss)
+        assert_allclose(x.grad.to_numpy(), 2 * X * sum(kept[-6:]))
+    assert dispatcher.log.tapes[-1].is_repeat
+
+
 def test_a_launch_keeps_no_numpy_array_alive(installed):
     x, loss, w = field(X), field(0.0), np.ones(5)
     with ti.ad.Tape(loss):

@@ -5,6 +5,9 @@ from isolation import run_script
 
 import ti_adstack
 from ti_adstack import limits
+from ti_adstack.host.arrays import OwnNdarray
+from ti_adstack.ir.types import F64
+from ti_adstack.memory.spans import allocate_on_host
 from ti_adstack.options import parse_size
 
 SCRIPT = """
@@ -94,3 +97,13 @@ def test_a_bad_option_is_named_with_the_choices(options, message):
     for switch in (ti_adstack.install, ti_adstack.differentiable):
         with pytest.raises(ti_adstack.AdstackError, match=message):
             switch(**options)
+
+
+def test_an_allocation_that_fails_is_an_error_of_ours(installed):
+    for allocate in (
+        lambda: allocate_on_host(F64, 2**57),
+        lambda: allocate_on_host(F64, 2**62),
+        lambda: OwnNdarray(F64, 2**40),
+    ):
+        with pytest.raises(ti_adstack.AdstackError, match="could not be allocated"):
+            allocate()

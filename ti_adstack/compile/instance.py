@@ -103,6 +103,10 @@ class Instance:
         fields = [(field, field in self._assigned) for field in trace.fields if not field.is_gradient]
         return fields + [pair for pair in given if is_ndarray(pair[0])]
 
+    def writes_other_arrays(self, args: tuple) -> bool:
+        """Whether it may write to an array that is no ndarray. It needs no analysis."""
+        return any(buffer in self._assigned and not is_ndarray(get(args)) for buffer, get in self.trace.arrays.items())
+
     @functools.cached_property
     def _assigned(self) -> set[Buffer]:
         trace = self._trace or self.seen

@@ -36,7 +36,7 @@ class Binder:
         declared = [argument.annotation for argument in kernel.arguments]
         self._structs = [(k, type) for k, type in enumerate(declared) if isinstance(type, StructType)]
         self._templates = [k for k, type in enumerate(declared) if isinstance(type, annotations.template)]
-        self._array_positions = [k for k, type in enumerate(declared) if isinstance(type, NdarrayType)]
+        self.array_positions = [k for k, type in enumerate(declared) if isinstance(type, NdarrayType)]
         self._has_floats = any(param.type.is_float for param in trace.scalars)
         self._has_too_many = sum(map(_count_slots, declared)) > _MOST_ARGUMENTS
 
@@ -66,7 +66,7 @@ class Binder:
     def held_weakly(self, args: tuple) -> tuple:
         """Arguments that Taichi's launch takes for these, and that keep no array and no template alive."""
         held = list(args)
-        for position in self._array_positions:
+        for position in self.array_positions:
             held[position] = self._weakly(args[position])
         for position in self._templates:
             held[position] = None

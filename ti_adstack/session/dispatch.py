@@ -23,6 +23,7 @@ from ti_adstack.session.modes.switch import ModeSwitch, makes_seeds
 from ti_adstack.session.overwrites import Note, Put, fingerprint
 from ti_adstack.session.python.floats import plain
 from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
+from ti_adstack.session.python.staging import Staging
 
 _MOST_JOURNALS = 8
 
@@ -52,6 +53,8 @@ class Dispatcher(ModeSwitch):
             self._note_call(instance, args)
             return instance.launch_stock(args)
         try:
+            if instance.takes_arrays and runtime.target_tape and not runtime.grad_replaced:
+                args = self._staged(instance, args)
             launch = self.launch_of(instance, args)
         except AdstackError as error:
             if instance.takes_derivatives:
@@ -121,6 +124,20 @@ class Dispatcher(ModeSwitch):
             registry.warn(reason, calling_line(), "Call ti_adstack.install() first.")
             self._journal.catch_up(len(runtime.target_tape.calls))
         return self._journal.launch_unknown(run, runtime.grad_replaced, None)
+
+    def _staged(self, instance: Instance, args: tuple) -> tuple:
+        """What a Tape saves of a staged array counts against the budget, so a hard one rules staging out."""
+        registry = self.registry
+        is_plain = registry.borrows_arrays and not (self.script or self.mode or self.is_on_trial)
+        if not (is_plain and instance.is_ours and instance.options.memory_budget is None):
+            return args
+        if instance not in registry.stagings:
+            instance.capture(args)
+            registry.stagings[instance] = Staging(instance)
+        args, is_first = registry.stagings[instance].staged(args)
+        if is_first:  # or an array that happens to lie where an earlier one did would find that launch
+            registry.launches.pop(instance.kernel, None)
+        return args
 
     def _note_call(self, instance: Instance, args: tuple) -> None:
         """One that was not analysed."""

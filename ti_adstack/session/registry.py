@@ -18,6 +18,7 @@ from ti_adstack.session.events import Events
 from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.overwrites import Overwrites
 from ti_adstack.session.pending import Pending
+from ti_adstack.session.python.staging import Staging
 
 _MOST_LAUNCHES = 32_768  # of one kernel, as along a time axis
 _MOST_RECENT = 64
@@ -62,6 +63,7 @@ class Registry:
         """With all that was made of them."""
         self.launches: dict[Any, KnownLaunches] = {}  # by kernel
         self.unanalysed: dict[Instance, bool] = {}  # whether, outside a Tape, it is left to Taichi without a look
+        self.stagings: dict[Instance, Staging] = {}
         self.journals: dict[Hashable, Any] = {}  # of Tapes that may come again
         self.modes: dict[Hashable, Any] = {}
         self.clearings: dict[tuple, Any] = {}  # commands that clear gradients

@@ -76,6 +76,14 @@ class Ledger:
     def holds(self, value: Any) -> bool:
         return isinstance(value, Tracked) and value.ledger is self
 
+    def shifted_origin(self, value: "Tracked") -> Node | None:
+        """The origin of which it is the sum with a constant, if it is."""
+        node = self.nodes[value.node]
+        is_sum = node.slopes in (_SLOPES[np.add], _SLOPES[np.subtract])
+        if not is_sum or node.operands[0][1] is None or node.operands[1][1] is not None:
+            return None
+        return self.nodes[node.operands[0][1]]
+
     def claim(self, node: int) -> Iterator[Node]:
         """It flows back into the Tape. Gives those of its origins that had not done so yet."""
         pending = [node]

@@ -243,14 +243,12 @@ class Follower:
             elif cover and cover.holds(box):
                 writes = [(store, box, None)]
         tracked = value if floats and floats.ledger.holds(value) else None
-        is_cut = element.has_gradient and not in_block and (tracked is not None or self._is_cut(element, value))
-        if (
-            floats
-            and element.has_gradient
-            and not in_block
-            and tracked is None
-            and isinstance(value, (float, np.floating))
-        ):
+        source = tracked is not None and tracked.ledger.shifted_origin(tracked)
+        # `x[i] += c` leaves the gradient where it is.
+        is_shift = source and source.position == len(self._tape.steps) and source.origin == element
+        concerns_gradient = element.has_gradient and not in_block and not is_shift
+        is_cut = concerns_gradient and (tracked is not None or self._is_cut(element, value))
+        if floats and concerns_gradient and tracked is None and isinstance(value, (float, np.floating)):
             self._check_stray(floats.strays.source_of(float(plain(value))))
         if not (writes or is_cut):
             return write()

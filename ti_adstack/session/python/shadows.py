@@ -1,6 +1,7 @@
 """Finds what Python wrote to numpy arrays and tensors, which tell nobody, by comparing them with copies."""
 
 import bisect
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from ti_adstack.passes.analysis.boxes import Box
 
 Part = tuple[Any, Box, Any]  # whose store is a `HostStore`
 
+_SMALL = 32 * 2**10  # bytes
+
 
 class Shadow:
     """A copy of the watched parts of a store. The pages of the rest are never touched."""
@@ -20,7 +23,7 @@ class Shadow:
     def __init__(self, store: HostStore) -> None:
         shape, type = [end for _, end in store.whole], store.buffer.type
         self.store, self.watched, self._bits = store, Cover(store.whole), np.dtype(f"u{type.size}")
-        self._values = spans.allocate_on_host(type, int(np.prod(shape))).owner.reshape(shape)
+        self._values = spans.allocate_on_host(type, math.prod(shape)).owner.reshape(shape)
         self.version = store.array.version if store.array else None
 
     def update(self, box: Box) -> None:
@@ -34,8 +37,13 @@ class Shadow:
     def change(self, box: Box) -> tuple[Values, np.ndarray] | None:
         """The old values of a box around what differs, and which of its elements do."""
         self.watch(box)
-        old = self._values[slices(box)]
-        differs = np.asarray(old.view(self._bits) != self._current(box).view(self._bits))
+        old, new = self._values[slices(box)], self._current(box)
+        is_small = old.nbytes <= _SMALL
+        if is_small and old.tobytes() == new.tobytes():
+            return None
+        differs = np.asarray(old.view(self._bits) != new.view(self._bits))
+        if is_small:  # the same box in every round
+            return Values(self.store, box, old.copy()), differs
         if not differs.any():
             return None
         inner = _bounds(differs)
