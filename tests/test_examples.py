@@ -58,3 +58,20 @@ def test_volume_render_recovers_the_density_with_early_exits(run_example, tmp_pa
         for name in ("target", "start", "recovered")
     )
     assert np.abs(recovered - target).mean() < np.abs(start - target).mean() / 10
+
+
+def test_distance_field_is_fitted_from_points_alone(run_example, tmp_path):
+    printed = run_example("distance_field", "--out", str(tmp_path / "pictures"))
+    assert numbers_after("when fitted:", printed)[0] < 0.02
+    assert ti.tools.imread(str(tmp_path / "pictures" / "fitted.png")).std() > 10
+
+
+def test_learn_potential_recovers_it_from_paths(run_example, tmp_path):
+    printed = run_example("learn_potential", "--out", str(tmp_path / "pictures"))
+    assert numbers_after("error of the potential:", printed)[0] < 0.05
+
+    true, start, learned = (
+        ti.tools.imread(str(tmp_path / "pictures" / f"{name}.png")).astype(float)
+        for name in ("true", "start", "learned")
+    )
+    assert np.abs(learned - true).mean() < np.abs(start - true).mean() / 5

@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This script sits inside its own package.
 
+from fuzz import higher, runner
 from fuzz.generator import numbered_program
 from fuzz.settings import FORWARD, SETTINGS, select
 from fuzz.shrink import shrink
@@ -23,6 +24,7 @@ def parse_arguments():
     parser.add_argument("--count", type=int, default=100, help="programs to check, not counting discarded ones")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settings", choices=["all", "rotate", FORWARD, *SETTINGS], default="all")
+    parser.add_argument("--higher", action="store_true", help="check tangents and Hessian-vector products instead")
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="where failing cases go")
     parser.add_argument("--shrink", action="store_true")
     parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failing case")
@@ -98,7 +100,8 @@ class Campaign:
 
 def main():
     arguments = parse_arguments()
-    with tempfile.TemporaryDirectory() as scratch, closing(Worker(arguments.timeout)) as worker:
+    check = higher.check if arguments.higher else runner.check
+    with tempfile.TemporaryDirectory() as scratch, closing(Worker(arguments.timeout, check)) as worker:
         campaign = Campaign(arguments, worker, Path(scratch))
         failed = campaign.run_case(arguments.case) if arguments.case else campaign.run_random()
     return int(failed > 0)

@@ -45,7 +45,7 @@ def _check_forward(pool, module, expected):
     try:
         module.program(**arrays)
     except Exception as error:
-        return _raised("failed", FORWARD, error)
+        return raised("failed", FORWARD, error)
     wrong = difference(pool.read(specs).values, expected.end.values, expected)
     return Outcome("failed", FORWARD, "wrong value", wrong) if wrong else Outcome("passed", FORWARD)
 
@@ -62,7 +62,7 @@ def _check_gradients(pool, module, expected, name):
             module.program(**arrays)
     except Exception as error:
         excused = setting.may_refuse and isinstance(error, ti_adstack.AdstackError)
-        return _raised("refused" if excused else "failed", name, error)
+        return raised("refused" if excused else "failed", name, error)
     finally:
         ti_adstack.uninstall()
     got = pool.read(specs)
@@ -73,7 +73,7 @@ def _check_gradients(pool, module, expected, name):
     return Outcome("passed", name)
 
 
-def _raised(status, name, error):
+def raised(status, name, error):
     return Outcome(status, name, type(error).__name__, " ".join(str(error).split())[:400])
 
 

@@ -12,7 +12,7 @@ CHECKS_PER_PROCESS = 500
 STARTUP_SECONDS = 120
 
 
-def _serve(connection):
+def _serve(connection, check):
     pool = Pool()
     faulthandler.enable()
     connection.send("ready")
@@ -30,15 +30,16 @@ def _serve(connection):
 
 
 class Worker:
-    def __init__(self, timeout):
-        self._timeout = timeout
+    def __init__(self, timeout, check=check):
+        self._timeout, self._check = timeout, check
         self._process = self._connection = None
         self._checks = 0
 
     def check(self, path, setting_names):
         """The outcomes of `runner.check`. Stock Taichi miscompiles a few programs, and those are discarded."""
         outcomes = self._exchange(path, setting_names)
-        if any(outcome.status == "failed" and outcome.setting not in ("", FORWARD) for outcome in outcomes):
+        has_failed = any(outcome.status == "failed" and outcome.setting not in ("", FORWARD) for outcome in outcomes)
+        if has_failed and self._check is check:
             forward = self._exchange(path, [FORWARD])[0]
             if forward.status == "failed":
                 return [Outcome("discarded", kind=f"stock Taichi fails ({forward.kind})", detail=forward.detail)]
@@ -76,7 +77,7 @@ class Worker:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._connection, child_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(child_end,), daemon=True)
+        self._process = context.Process(target=_serve, args=(child_end, self._check), daemon=True)
         self._process.start()
         child_end.close()
         if not self._connection.poll(STARTUP_SECONDS):

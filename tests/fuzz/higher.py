@@ -1,0 +1,124 @@
+"""Checks the tangents and a Hessian-vector product of one case, against differences of the oracle's exact results."""
+
+import dataclasses
+import re
+
+import numpy as np
+import taichi as ti
+
+from . import oracle, runner
+from .case import State, array_specs, import_case, initial_state
+from .runner import Outcome
+from .settings import SETTINGS
+
+STEP = 2e-5
+TOLERANCE = 1e-6  # of the largest entry
+SMOOTHNESS = 1e-5  # how far the differences at two steps may disagree, in the same measure
+
+
+def check(pool, path, setting_names):
+    """As `runner.check`."""
+    source, module = path.read_text(), import_case(path)
+    start = initial_state(module)
+    motion = _motion(source, module.SEED, start)
+    try:
+        expected, slopes = oracle.evaluate(source, start), _slopes(source, start, motion)
+    except oracle.Discard as reason:
+        yield Outcome("discarded", kind=str(reason))
+        return
+    for name in setting_names:
+        yield _check_products(pool, module, name, expected, motion, slopes)
+
+
+def _motion(source, seed, start):
+    """What Python overwrites stays still: to a Tape that may be a new input, which the oracle does not move."""
+    rng = np.random.default_rng(seed)
+    still = {"loss", *re.findall(r"(\w+)\.fill\(", source)}
+    motion = {name: rng.uniform(-1, 1, grad.shape) for name, grad in start.grads.items() if name not in still}
+    for name, index in re.findall(r"(?m)^    (\w+)\[([\d, ]+)\] = ", source):
+        if name in motion:
+            motion[name][tuple(map(int, index.split(",")))] = 0
+    return motion
+
+
+def _slopes(source, start, motion):
+    """How the final values and the gradients change along the motion."""
+
+    def at(step):
+        values = {name: x + step * motion[name] if name in motion else x for name, x in start.values.items()}
+        return dataclasses.asdict(oracle.evaluate(source, State(values, start.grads)).end)
+
+    ends, slopes = {k: at(k * STEP) for k in (-2, -1, 1, 2)}, State({}, {})
+    for part, found in vars(slopes).items():
+        for name in start.grads:
+            near, far = ((ends[k][part][name] - ends[-k][part][name]) / (2 * k * STEP) for k in (1, 2))
+            if np.abs(near - far).max() > SMOOTHNESS * max(1, np.abs(near).max()):
+                raise oracle.Discard("kink")
+            found[name] = (4 * near - far) / 3
+    return slopes
+
+
+@ti.kernel
+def _add_field(loss: ti.template(), values: ti.template(), weights: ti.types.ndarray()):
+    for index in ti.grouped(values):
+        loss[None] += values[index] * weights[index]
+
+
+@ti.kernel
+def _add_vectors(loss: ti.template(), values: ti.template(), weights: ti.types.ndarray(ti.types.vector(3, ti.f64))):
+    for index in ti.grouped(values):
+        loss[None] += values[index].dot(weights[index])
+
+
+@ti.kernel
+def _add_ndarray(loss: ti.template(), values: ti.types.ndarray(), weights: ti.types.ndarray()):
+    for index in ti.grouped(values):
+        loss[None] += values[index] * weights[index]
+
+
+def _check_products(pool, module, name, expected, motion, slopes):
+    import ti_adstack
+    from ti_adstack.derivatives.products import jvp
+
+    setting, specs = SETTINGS[name], array_specs(module)
+    arrays = pool.load(specs, expected.start)
+    inputs, vectors = [arrays[key] for key in motion], list(motion.values())
+    if not inputs:
+        return Outcome("discarded", kind="no input")
+
+    def scored():
+        """The loss becomes a sum of all arrays, each weighted with the gradient that the oracle starts from."""
+        module.program(**arrays)
+        for spec in specs:
+            if spec.grad and spec.name != "loss":
+                add = _add_ndarray if spec.ndarray else _add_vectors if spec.components else _add_field
+                add(arrays["loss"], arrays[spec.name], expected.start.grads[spec.name])
+
+    ti_adstack.install(**setting.options(budget=max(1024, 10 * expected.elements_written)))
+    try:
+        with setting.applied():
+            outputs = [arrays[key] for key in slopes.values]
+            tangents = jvp(lambda: module.program(**arrays), outputs=outputs, inputs=inputs, vectors=vectors)
+            products = ti_adstack.hvp(scored, loss=arrays["loss"], inputs=inputs, vectors=vectors)
+    except Exception as error:
+        excused = setting.may_refuse and isinstance(error, ti_adstack.AdstackError)
+        return runner.raised("refused" if excused else "failed", name, error)
+    finally:
+        ti_adstack.uninstall()
+    for kind, got, wanted in (
+        ("wrong tangent", dict(zip(slopes.values, tangents, strict=True)), slopes.values),
+        ("wrong product", dict(zip(motion, products, strict=True)), slopes.grads),
+        ("not put back", pool.read(specs).values, expected.start.values),
+    ):
+        if wrong := _difference(got, wanted):
+            return Outcome("failed", name, kind, wrong)
+    return Outcome("passed", name)
+
+
+def _difference(got, wanted):
+    slack = TOLERANCE * max(1, *(np.abs(values).max() for values in wanted.values()))
+    for name, values in got.items():
+        if (wrong := ~(np.abs(values - wanted[name]) <= slack)).any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            return f"{name}{list(at)} is {values[at]:.10g}, not {wanted[name][at]:.10g} ({wrong.sum()} wrong in {name})"
+    return None
