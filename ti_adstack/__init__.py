@@ -1,7 +1,18 @@
 """Right and fast reverse-mode autodiff for stock Taichi."""
 
 from ti_adstack import func
-from ti_adstack.api import custom_derivative, differentiable, freeze, install, jax_function, torch_function, uninstall
+from ti_adstack.api import (
+    custom_derivative,
+    differentiable,
+    freeze,
+    hessian,
+    implicit,
+    install,
+    jacobian,
+    jax_function,
+    torch_function,
+    uninstall,
+)
 from ti_adstack.derivatives.products import hvp
 from ti_adstack.errors import AdstackError, AdstackWarning
 from ti_adstack.reporting.report import Report, report
@@ -16,8 +27,11 @@ __all__ = [
     "freeze",
     "func",
     "gradcheck",
+    "hessian",
     "hvp",
+    "implicit",
     "install",
+    "jacobian",
     "jax_function",
     "report",
     "torch_function",

@@ -1,14 +1,18 @@
 """Switching ti_adstack on and off, and the decorators for kernels and functions."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ti_adstack import options as known_options
+from ti_adstack.derivatives.linalg import hooks as linalg_hooks
 from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import derivatives, hooks, kernels
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.frozen import Frozen
+
+dispatcher.extensions.append(linalg_hooks.attach)
 
 
 def install(**options: Any) -> None:
@@ -65,6 +69,44 @@ def custom_derivative(function: Any) -> Callable[[Any], Any]:
         return derivative
 
     return decorate
+
+
+def hessian(function: Callable[..., Any], *args: Any, loss: Any, inputs: Sequence[Any], project: bool = False) -> Any:
+    """The Hessian of `loss` in the `inputs`, as a `scipy.sparse.csr_array`.
+
+    `function(*args)` is what would stand inside `with ti.ad.Tape(loss):`. The inputs come one after another, each
+    flattened as `to_numpy().ravel()`. `project=True` makes each iteration's block positive semi-definite first. Fields
+    and gradients are left as they were.
+    """
+    from ti_adstack.derivatives.sparse import matrices
+
+    return matrices.hessian(function, args, loss, inputs, project)
+
+
+def jacobian(function: Callable[..., Any], *args: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """As `hessian`, with a row for each element of the `outputs`."""
+    from ti_adstack.derivatives.sparse import matrices
+
+    return matrices.jacobian(function, args, outputs, inputs)
+
+
+def implicit(
+    function: Callable[..., Any],
+    *args: Any,
+    unknowns: Sequence[Any],
+    residuals: Sequence[Any] | None = None,
+    loss: Any = None,
+    fixed: Sequence[Any] | None = None,
+    solver: Callable[..., Any] | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """A `with` block that solves for `unknowns` by any means, and that the Tape does not record.
+
+    Its gradient comes from `function(*args)`, which makes `residuals` zero, or `loss` stationary, at the solution.
+    `fixed` has a mask for each unknown, of the elements that are held. `solver(A, b)` solves the adjoint system.
+    """
+    from ti_adstack.derivatives.implicit import context
+
+    return context.implicit(function, args, unknowns, residuals, loss, fixed, solver)
 
 
 def torch_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:

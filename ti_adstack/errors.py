@@ -78,6 +78,10 @@ class LimitError(AdstackError):
     """A kernel or launch past a stated limit."""
 
 
+class SingularError(AdstackError):
+    """The equations of a solve do not decide its solution, which so has no gradient."""
+
+
 class FreezeError(AdstackError):
     """A frozen function does something that a replay could not do in the same way."""
 

@@ -22,3 +22,10 @@ MAX_PENDING_LAUNCHES = 16_384
 
 # Each level of checkpoints replays the loop once more; eight levels of 15 cover MAX_TRIPS.
 MAX_CHECKPOINT_LEVELS = 8
+
+# A sparse Jacobian or Hessian is refused as dense past both of these: its entries, and its entries for each element.
+MAX_DENSE_ENTRIES = 2**25
+MAX_ENTRIES_PER_ELEMENT = 2048
+
+# It keeps a number for each element that may depend on its inputs, inactive cells among them.
+MAX_FOLLOWED_ELEMENTS = 2**28

@@ -24,6 +24,7 @@ from ti_adstack.session.overwrites import Note, Put, fingerprint
 from ti_adstack.session.python.floats import plain
 from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
 from ti_adstack.session.python.staging import Staging
+from ti_adstack.session.watching import Watching
 
 _MOST_JOURNALS = 8
 
@@ -34,7 +35,7 @@ class _Opener(NamedTuple):
     options: Options
 
 
-class Dispatcher(ModeSwitch):
+class Dispatcher(ModeSwitch, Watching):
     # Launches
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any:
@@ -47,7 +48,7 @@ class Dispatcher(ModeSwitch):
         if (
             runtime.target_tape is None
             and self._journal is None
-            and not self.mode
+            and not (self.mode or self.watcher)
             and self._is_left_to_taichi(instance)
         ):
             self._note_call(instance, args)
@@ -59,6 +60,8 @@ class Dispatcher(ModeSwitch):
         except AdstackError as error:
             if instance.takes_derivatives:
                 raise
+            if self.watcher:
+                self.watcher.before_unknown(instance, args, error)
             if self.mode and (command := self.mode.route_unknown(instance, args, error)):
                 return command()
             self._note_call(instance, args)
@@ -75,6 +78,8 @@ class Dispatcher(ModeSwitch):
         registry.overwrites.backlog.extend(entries)
         if written and registry.leftovers:
             registry.leftovers.forget(written)
+        if self.watcher:
+            launch = self.watcher.before_launch(launch, args)
         if self.mode or (launch.case.model.changes_gradients and self._starts_nesting(launch)):
             routed = self.mode.route(launch, args)
             if not isinstance(routed, Launch):
@@ -100,6 +105,8 @@ class Dispatcher(ModeSwitch):
 
     def launch_adjoint(self, kernel: Any, args: tuple) -> None:
         launch = self.known_launch(kernel, args) or self.launch_of(self.instance_for(kernel, args), args)
+        if self.watcher:
+            self.watcher.before_adjoint(launch)
         if self.mode or kernel.runtime.target_tape is not None:
             (self.mode or self.nested_mode()).run_adjoint(launch, args)
             return
@@ -182,6 +189,8 @@ class Dispatcher(ModeSwitch):
             self.script.refuse_read("reads a field or an ndarray")
         runtime = state.runtime()
         tape = runtime.target_tape
+        if self.watcher and tape is None:
+            return self.watcher.after_read
         # Taichi's check of a gradient runs the calls again with the same numbers.
         if tape is None or runtime.grad_replaced or tape.grad_checker:
             return None
@@ -192,6 +201,8 @@ class Dispatcher(ModeSwitch):
         return lambda element, value: floats_of(tape).track_element(element, value, position)
 
     def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None:
+        if self.watcher:
+            self.watcher.before_write(element)
         if self.mode:
             self.mode.before_write(element, value, write)
         registry, tape = self.registry, state.runtime().target_tape
@@ -222,7 +233,7 @@ class Dispatcher(ModeSwitch):
         if journal:
             journal.note_write_by_call(key)
         is_taped = journal and journal.host_tape is state.runtime().target_tape and journal.python.has_touched(key)
-        return bool(is_taped or self.script or self.mode)
+        return bool(is_taped or self.script or self.mode or self.watcher)
 
     def cross_edge_of_block(self, is_entering: bool) -> None:
         journal, runtime = self._journal, state.runtime()
@@ -233,7 +244,7 @@ class Dispatcher(ModeSwitch):
 
     def clear_gradients(self, places: Sequence[Any], launch_kernel: Callable[[], None]) -> None:
         registry = self.registry
-        if self._journal or self.script or self.is_on_trial or registry.runtime.target_tape:
+        if self._journal or self.script or self.watcher or self.is_on_trial or registry.runtime.target_tape:
             return launch_kernel()  # which they see
         if self.mode:
             self.mode.before_clearing(places)
@@ -267,6 +278,18 @@ class Dispatcher(ModeSwitch):
         instance = launch.instance
         is_wanted = instance.is_ours and (not state.runtime().grad_replaced or launch.case.model.leaves_records)
         return self.journal_of(tape, instance if is_wanted else None)
+
+    def journal_for_solve(self, kernel: Any = None) -> Journal | None:
+        """That of the open Tape. None if there is none, or in a block. `kernel` may have options of its own."""
+        runtime = state.runtime()
+        if runtime.grad_replaced:
+            return None
+        self.require_plain_tape()
+        if (tape := runtime.target_tape) is None:
+            return None
+        if not (self.differentiates(kernel) or hasattr(tape, "adstack_journal")):
+            return None
+        return self.journal_of(tape, _Opener(self.options_for(kernel)))
 
     def journal_of(self, tape: Any, first: Instance | _Opener | None) -> Journal | None:
         if first and not hasattr(tape, "adstack_journal") and not hasattr(tape, "adstack_is_inner"):
@@ -363,6 +386,10 @@ class Dispatcher(ModeSwitch):
         self, launches: list[Launch], events: Sequence[tuple], note: Note, untaped: Callable[[], Command]
     ) -> None:
         """Launches that are ours to differentiate, and that Taichi is not told of."""
+        for launch in launches if self.watcher else ():
+            self.run(launch, ())
+        if self.watcher:
+            return None
         if self.mode:
             launches, untaped = self.mode.route_all(launches, untaped)
         registry, journal = self.registry, self._journal

@@ -31,6 +31,7 @@ class Session(abc.ABC):
         self._journal: Journal | None = None  # of the Tape that is open, or on its way down
         self._detach_after_tape = False
         self.script: Script | None = None  # of the frozen function whose Python is running
+        self.extensions: list[Callable[[Patches], None]] = []  # hooks of the parts above this one
         self.mode: Any = None  # a `Mode`, while each launch stands for another
 
     # Switching on and off
@@ -45,6 +46,8 @@ class Session(abc.ABC):
             fields.forget_catalogues()  # a tree may have been destroyed while nobody was looking
             self._registry = None
             hooks.attach(self, self._patches)
+            for attach in self.extensions:
+                attach(self._patches)
 
     def detach(self) -> None:
         """An open Tape is seen through to its end first."""

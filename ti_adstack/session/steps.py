@@ -112,6 +112,12 @@ class LaunchStep(Step):
         self.drop_records()
 
 
+class SolveStep(Step):
+    """A solver's. What it writes is computed, as what a launch writes is."""
+
+    stands_for_launches = True
+
+
 class CallStep(Step):
     """The end of a block, or a kernel with Taichi's own adjoint. Its adjoint calls back into Taichi's Tape."""
 

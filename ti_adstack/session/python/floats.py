@@ -193,6 +193,8 @@ def _apply(function: Callable[..., Any], slopes: Slopes, operands: tuple) -> Any
     values = [plain(operand) for operand in operands]
     if any(isinstance(value, ti.Matrix) for value in values) and not isinstance(function, np.ufunc):
         return NotImplemented  # the matrix's own method follows its entries
+    if any(hasattr(value, "follows_floats") for value in values):
+        return NotImplemented  # so do those of a sparse matrix and of its vectors
     result = function(*values)
     if isinstance(result, (float, np.floating)):
         for operand in operands:
