@@ -71,3 +71,10 @@ def test_a_long_tape_is_right_within_its_budget(benchmark_results):
     assert result["error"] < 1e-4
     assert max(result["first_held_bytes"], result["third_held_bytes"]) <= 200_000
     assert 0 < result["third_passes"] <= result["first_passes"] <= 2
+
+
+def test_the_hessian_of_a_mesh_matches_the_analytic_one(benchmark_results):
+    results = benchmark_results(
+        "solvers", "--count", 100, "--repeats", 1, "--parts", "assembly", "--peers", "ti_adstack"
+    )
+    assert results[0]["error"] < 1e-4

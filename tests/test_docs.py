@@ -87,6 +87,14 @@ def test_the_examples_of_second_derivatives_run(installed, tmp_path):
     assert runpy.run_path(str(script))["stiffness"].grad[None] < 0
 
 
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
+def test_the_examples_of_solvers_run(installed, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("\n\n".join(blocks("docs/solvers.md", "python")), encoding="utf-8")
+    assert runpy.run_path(str(script))["stiffness"].grad[None] < 0
+
+
 def test_the_api_page_has_every_public_name_with_its_parameters():
     documented = dict(row[0].removesuffix(")").partition("(")[::2] for row in table("docs/api.md", "Name"))
     assert sorted(documented) == sorted(ti_adstack.__all__)

@@ -75,3 +75,8 @@ def test_learn_potential_recovers_it_from_paths(run_example, tmp_path):
         for name in ("true", "start", "learned")
     )
     assert np.abs(learned - true).mean() < np.abs(start - true).mean() / 5
+
+
+def test_cloth_fit_recovers_the_stiffness(run_example, tmp_path):
+    assert numbers_after("relative error:", run_example("cloth_fit", "--out", str(tmp_path / "cloth.png")))[0] < 0.02
+    assert ti.tools.imread(str(tmp_path / "cloth.png")).min() < 128
