@@ -122,3 +122,21 @@ def test_a_short_loop_sees_the_cells_that_its_earlier_iterations_made(start):
 
     note_firsts()
     np.testing.assert_array_equal(firsts.to_numpy(), [*range(0, 64, 4), *[0] * 48])
+
+
+def test_a_serialised_loop_over_active_cells_has_one_thread(start):
+    start({"cpu_max_num_threads": 4}, forward="always", backend="llvm")
+    grid, count = ti.field(ti.i32), ti.field(ti.i32, ())
+    ti.root.pointer(ti.i, 4096).dense(ti.i, 256).place(grid)
+
+    @ti.kernel
+    def number_cells():
+        for block in range(4096):
+            grid[256 * block] = 0
+        ti.loop_config(serialize=True)
+        for i in grid:
+            grid[i] = count[None]
+            count[None] = count[None] + 1
+
+    number_cells()
+    np.testing.assert_array_equal(grid.to_numpy(), np.arange(2**20))

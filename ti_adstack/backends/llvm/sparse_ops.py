@@ -53,6 +53,8 @@ def emit_over_pieces(emitter: Any, op: OverPieces) -> Sequence[Operand]:
     f, most = emitter.f, emitter[op.workers]
     pieces, cells = (f.convert("sext", emitter[extent], "i64") for extent in op.args)
     per_worker = max(_OPERATIONS_PER_WORKER // emitter.chooser.operations(op), 1)
+    if op.in_order:  # `serialize=True` gives such a loop one of Taichi's threads, and users rely on that
+        per_worker = 2**62
     wanted = f.intrinsic("smax", f.binary("udiv", f.binary("mul", pieces, cells), per_worker), constant("i64", 1))
     workers = f.convert("trunc", f.intrinsic("smin", wanted, f.convert("sext", most, "i64")), "i32")
     emitter.values[op.workers] = workers
