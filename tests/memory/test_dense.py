@@ -18,6 +18,11 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True, params=[True, False], ids=["machine code", "numpy"])
+def each_way(request, monkeypatch):
+    monkeypatch.setattr("ti_adstack.memory.dense.has_machine_code", lambda: request.param)
+
+
 def positions(layout):
     index = np.indices(SHAPE)
     return sum(index[d.axis] // d.divisor % (d.modulus or 99) * d.stride for d in layout)

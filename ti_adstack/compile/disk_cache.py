@@ -21,6 +21,7 @@ from ti_adstack.compile.fingerprint import Fingerprint, NotPortableError
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import Context, Progress
 from ti_adstack.executor import cache
+from ti_adstack.executor.availability import has_machine_code
 from ti_adstack.host.hidden_fields import stored_factors
 from ti_adstack.ir.nodes import Buffer, LoopSource, Param, Value
 from ti_adstack.memory.scratch import Scratch
@@ -74,6 +75,8 @@ def _identify(lowered: Lowered, repeatable: bool, context: Context) -> tuple[lis
 
 
 def _processor() -> Any:
+    if not has_machine_code():
+        return None
     from ti_adstack.executor import jit  # llvmlite is slow to load, and a GPU does without it
 
     return jit.target()

@@ -12,6 +12,7 @@ from ti_adstack.backends.interface import Bindings, Executable
 from ti_adstack.compile import notices
 from ti_adstack.errors import LimitError, Location, NotFiniteError, OverwriteError, UnsupportedError
 from ti_adstack.executor import commands
+from ti_adstack.executor.availability import has_machine_code
 from ti_adstack.executor.commands import Clock, Command
 from ti_adstack.host import profiler
 from ti_adstack.host.kernels import AssertionFailure
@@ -198,6 +199,8 @@ def runs_on_llvm(program: Program, context: Context) -> bool:
 def _obstacle(program: Program, context: Context) -> tuple[str, Location] | None:
     if not context.device.is_cpu:
         return f"arch={context.device.name}", program.where
+    if not has_machine_code():
+        return "this machine, on which it cannot start", program.where
     if not context.has_direct_arrays:
         return "an array that is not row-major in the host's memory", program.where
     from ti_adstack.backends.llvm.executable import obstacle

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import re
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ from ti_adstack.executor import cache
 _BITCODE = Path(__file__).with_name("bitcode")
 _library_numbers = itertools.count()
 _linking = threading.RLock()  # so that racing first calls create one linker
+
+# JITLink keeps the sections of an object together, as the small code model requires. llvmlite lacks it on Windows,
+# where the older linker takes ELF objects and may put their sections any distance apart.
+_HAS_JIT_LINK = sys.platform != "win32"
+_TRIPLE = llvm.get_process_triple() + ("" if _HAS_JIT_LINK else "-elf")
+_ADDRESSING = {"reloc": "pic", "codemodel": "small"} if _HAS_JIT_LINK else {"reloc": "static", "codemodel": "large"}
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -79,6 +86,12 @@ def compile_module(
     return Compiled(code, entry, shared or {})
 
 
+def start() -> None:
+    """Loads what all compiled code needs. It raises if this process cannot."""
+    with _linking:
+        _builtins()
+
+
 def load_helper(name: str, exports: Sequence[str]) -> llvm.ResourceTracker:
     """Loads a bitcode module by itself. The result maps `exports` to addresses and keeps the code alive."""
     code = _object_code("", None, [name], _target(""))
@@ -91,7 +104,7 @@ def _target(name: str) -> Processor:
     features = llvm.get_host_cpu_features()
     if not name:
         vector_bits = 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
-        has_fma = features.get("fma", "x86" not in llvm.get_process_triple())
+        has_fma = features.get("fma", "x86" not in _TRIPLE)
         return Processor(llvm.get_host_cpu_name(), features.flatten(), vector_bits, has_fma)
     if name not in _NAMED_TARGETS:
         raise OptionError(f"TI_ADSTACK_CPU is {name!r}; the choices are {' and '.join(_NAMED_TARGETS)}")
@@ -106,8 +119,8 @@ def _machine(cpu: Processor, quick: bool) -> llvm.TargetMachine:
     if quick and cpu.vector_bits == 256:
         # Where LLVM thinks AVX2 gathers slow it expands each into branches, which takes quadratic time.
         features = f"+fast-gather,{features}".rstrip(",")
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu.cpu, features, opt=1 if quick else 2, reloc="pic", codemodel="small"
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(
+        cpu.cpu, features, opt=1 if quick else 2, **_ADDRESSING
     )
 
 
@@ -119,7 +132,7 @@ def _bitcode(name: str) -> bytes:
 @functools.cache
 def _toolchain() -> bytes:
     """Identifies the compiler. The pass pipeline is this file's source."""
-    versions = (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple())
+    versions = (llvmlite.__version__, llvm.llvm_version_info, _TRIPLE)
     return repr(versions).encode() + hashlib.sha256(Path(__file__).read_bytes()).digest()
 
 
@@ -198,8 +211,7 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, effort: Effor
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    # JITLink keeps the sections of an object together, as the small code model requires.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import weakref
 from ctypes import c_int32, c_int64, c_uint64
 from typing import Any
 
+from ti_adstack.executor.availability import has_machine_code
 from ti_adstack.host import block_pools, fields, state
 from ti_adstack.host.block_pools import BlockPool, Runtime
 from ti_adstack.host.sparse_cells import ALLOCATING, Level, level_of
@@ -101,7 +102,8 @@ def _layouts(structure: Buffer) -> dict[int, Layout]:
     catalogue = fields.catalogue()
     known = _known.get(catalogue) or _known.setdefault(catalogue, _Known())
     if structure not in known.trees:
-        known.trees[structure] = _lay_out(level_of(structure.handle.ptr), known) if state.device().is_cpu else {}
+        is_direct = state.device().is_cpu and has_machine_code()
+        known.trees[structure] = _lay_out(level_of(structure.handle.ptr), known) if is_direct else {}
     return known.trees[structure]
 
 

@@ -1,14 +1,17 @@
-"""Commands that copy parts of dense memory on the host. csrc/copies.cpp carries them out."""
+"""Commands that copy parts of dense memory on the host. csrc/copies.cpp carries them out, or else numpy."""
 
+import ctypes
 import enum
 import functools
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ti_adstack.executor.commands import NativeCommand
+from ti_adstack.executor.availability import has_machine_code
+from ti_adstack.executor.commands import Command, NativeCommand
 from ti_adstack.ir.nodes import Digit
 from ti_adstack.memory.spans import Span
 from ti_adstack.passes.analysis import boxes
@@ -45,8 +48,10 @@ class DenseMemory:
             terms = [index // d.divisor % (d.modulus or extent) * d.stride * size for d in digits]
             self._offsets.append(np.sum(terms, axis=0) if len(digits) > 1 else None)
 
-    def copy(self, direction: Direction, box: Box, packed: Span | None) -> NativeCommand:
+    def copy(self, direction: Direction, box: Box, packed: Span | None) -> Command:
         """`packed` holds the elements of the box in row-major order."""
+        if not has_machine_code():
+            return functools.partial(self._copy_with_numpy, direction, box, packed)
         code, pool = _library()
         address, axes = self._address, list[list[int]]()
         for (start, end), stride, offsets in zip(box, self._strides, self._offsets, strict=True):
@@ -67,14 +72,51 @@ class DenseMemory:
         words.extend(word for axis in axes for word in axis)
         return NativeCommand(words, (self, packed))
 
-    def scatter(self, values: Span, indices: Span, count: int) -> NativeCommand:
+    def scatter(self, values: Span, indices: Span, count: int) -> Command:
         """`indices` has a row for each value, whose first entry is negative if there is no value."""
+        if not has_machine_code():
+            return functools.partial(self._scatter_with_numpy, values, indices, count)
         words = array("Q", [_library()[0]["adstack_scatter"], 0, 0, self._size, self._address, values.address])
         words.extend([indices.address, count, len(self._strides)])
         for stride, offsets in zip(self._strides, self._offsets, strict=True):
             words.extend([0, stride, 0 if offsets is None else offsets.ctypes.data])
         return NativeCommand(words, (self, values, indices))
 
+    def _copy_with_numpy(self, direction: Direction, box: Box, packed: Span | None) -> None:
+        if not (count := boxes.volume(box)):
+            return
+        extents = [end - start for start, end in box]
+        index: Any
+        if any(offsets is not None for offsets in self._offsets):
+            memory, index = self._at(np.ix_(*[np.arange(start, end, dtype=np.int64) for start, end in box]))
+        else:
+            first = self._address + sum(start * stride for (start, _), stride in zip(box, self._strides, strict=True))
+            memory, index = _view(first, self._size, extents, self._strides), ...
+        values: Any = 0 if packed is None else _view(packed.address, self._size, [count], [self._size]).reshape(extents)
+        if direction is Direction.SAVE:
+            np.copyto(values, memory[index])
+        else:
+            memory[index] = values
+
+    def _scatter_with_numpy(self, values: Span, indices: Span, count: int) -> None:
+        rank = len(self._strides)
+        rows = _view(indices.address, 4, [count, rank], [4 * rank, 4]).astype(np.int64)
+        if (kept := np.flatnonzero((rows[:, :1] >= 0).all(axis=1))).size:
+            memory, index = self._at(list(rows[kept].T))
+            memory[np.broadcast_to(index, kept.shape)] = _view(values.address, self._size, [count], [self._size])[kept]
+
+    def _at(self, index: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """A view with an element at every byte, and where in it these elements are. `index` has an array per axis."""
+        axes = zip(index, self._strides, self._offsets, strict=False)
+        places = np.asarray(sum(k * stride if offsets is None else offsets[k] for k, stride, offsets in axes))
+        return _view(self._address, self._size, [int(places.max()) + 1], [1]), places
+
+
+def _view(address: int, size: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """Of integers, which keep every bit of whatever the elements are."""
+    first = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"i{size}")
+    return np.lib.stride_tricks.as_strided(first, shape, strides)
+
 
 def row_major(shape: Sequence[int]) -> list[Digit]:
-    return [Digit(axis, 1, 0, int(np.prod(shape[axis + 1 :]))) for axis in range(len(shape))]
+    return [Digit(axis, 1, 0, math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
