@@ -2,6 +2,11 @@
 //
 // The caller takes slots like any helper and waits only for slots that are already running, so a helper that is
 // asleep or has no core costs parallelism and nothing else.
+//
+// Two edges order all plain memory, on Arm as on x86. Storing `claims` releases the job and the caller's writes to
+// whoever claims a slot, and adding to `finished` releases a helper's writes to the caller. `claims` and `is_asleep` are
+// each stored and the other then loaded in sequential consistency, so a new job and a helper going to sleep cannot
+// both miss each other.
 #include "cpu.h"
 
 using Task = void (*)(void* env, int32_t slot);
@@ -38,6 +43,21 @@ static_assert(sizeof(Pool) == 256 + 16 * most_helpers);
 
 constexpr int32_t no_slot = -1;
 constexpr uint64_t idle_spins_per_second = 10'000;
+constexpr uint64_t unbroken_spins_per_second = 200'000;
+
+#if defined(_WIN32)
+extern "C" int32_t SwitchToThread();
+INLINE void yield_core() { SwitchToThread(); }
+#else
+extern "C" int32_t sched_yield();
+INLINE void yield_core() { sched_yield(); }
+#endif
+
+// After a few microseconds of waiting, the thread that is waited for may be one that needs this very core.
+INLINE void wait_a_little(uint64_t since) {
+  if (ticks() - since < ticks_per_second() / unbroken_spins_per_second) relax();
+  else yield_core();
+}
 
 INLINE bool has_free_slot(uint64_t claims) { return uint32_t(claims) < claims >> 32; }
 
@@ -78,7 +98,8 @@ extern "C" void adstack_pool_run(Pool* pool, Task task, void* env, int32_t slots
     task(env, slot);
     --left_to_helpers;
   }
-  while (__atomic_load_n(&pool->finished, __ATOMIC_ACQUIRE) != left_to_helpers) relax();
+  for (uint64_t since = ticks(); __atomic_load_n(&pool->finished, __ATOMIC_ACQUIRE) != left_to_helpers;)
+    wait_a_little(since);
   __atomic_store_n(&pool->busy, false, __ATOMIC_RELEASE);
 }
 
@@ -86,7 +107,7 @@ extern "C" void adstack_pool_run(Pool* pool, Task task, void* env, int32_t slots
 // that lost its core gives up as soon as it is back.
 INLINE void work_until_idle(Pool* pool) {
   uint64_t patience = ticks_per_second() / idle_spins_per_second;
-  for (uint64_t idle_since = ticks(); ticks() - idle_since < patience; relax()) {
+  for (uint64_t idle_since = ticks(); ticks() - idle_since < patience; wait_a_little(idle_since)) {
     for (int32_t slot; (slot = claim(pool)) != no_slot; idle_since = ticks()) {
       set_float_mode(pool->float_mode);
       pool->task(pool->env, slot);
