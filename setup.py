@@ -48,6 +48,8 @@ CLANG = [sys.executable, "-m", "ziglang", "clang"]
 COMPILE_FLAGS = [
     *("-std=c++17", "-O2", "-Wall", "-Wextra", "-nostdinc", "-fvisibility=default"),
     *("-fno-exceptions", "-fno-rtti", "-fno-math-errno", "-fno-stack-protector", "-fomit-frame-pointer"),
+    # Modules link only if they agree on the size of wchar_t, and Windows differs from the neutral target.
+    "-fno-short-wchar",
     # The vector width is the JIT's choice, not that of the machine that builds.
     *("-fno-vectorize", "-fno-slp-vectorize"),
 ]

@@ -47,3 +47,23 @@ extern "C" Half __truncdfhf2(double x) {
 extern "C" Half __truncsfhf2(float x) { return __truncdfhf2(x); }
 
 #endif
+
+#if defined(_WIN32)
+
+// The C runtime that Python and Taichi share has `printf` only in its headers. The one that a search of the process
+// would find is msvcrt.dll's, which has its own buffer and its own formats.
+extern "C" void* __acrt_iob_func(uint32_t stream);
+extern "C" int __stdio_common_vfprintf(uint64_t options, void* file, const char* format, void* locale,
+                                       __builtin_va_list arguments);
+
+extern "C" int printf(const char* format, ...) {
+  constexpr uint32_t standard_output = 1;
+  constexpr uint64_t standard_rounding = 1 << 5;
+  __builtin_va_list arguments;
+  __builtin_va_start(arguments, format);
+  int length = __stdio_common_vfprintf(standard_rounding, __acrt_iob_func(standard_output), format, nullptr, arguments);
+  __builtin_va_end(arguments);
+  return length;
+}
+
+#endif

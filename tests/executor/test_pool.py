@@ -83,6 +83,7 @@ def fork_and_exit():
     launch_and_check(jit.compile_module(COUNT_SLOT, "count"), 64, 3)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_fork_and_exit_with_helpers_awake():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=120)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 
 from ti_adstack.executor import jit
@@ -40,7 +41,8 @@ class Pool:
         self.run_address: int = self._library["adstack_pool_run"]
         self._starting = threading.Lock()
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._reset)
 
     def use_threads(self, count: int) -> None:
         """From now on, jobs run on up to `count` threads, the caller's included."""
