@@ -44,8 +44,10 @@ def _updates_in_place(program: Program) -> list[Store]:
             loaded.add((op.buffer, *op.args))
         elif isinstance(op, Store) and (op.buffer, *op.indices) in loaded and op.buffer.grad:
             result, keeps_bits = op.args[-1], op.buffer.layout is not None or op.buffer.space is Space.ARRAY
-            has_rule = isinstance(result.op, Scalar) and 0 in dict(rules.differentiable_operands(result.op))
-            if keeps_bits and has_rule and result in rules.values_read(result.op, 0):
+            source = result.op
+            if not (keeps_bits and isinstance(source, Scalar) and 0 in dict(rules.differentiable_operands(source))):
+                continue
+            if result in rules.values_read(source, 0):
                 found.append(op)
     return found
 
