@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "reporting": {*LAUNCH, "tape", "session"},
     "interop": {*LAUNCH, "tape", "session"},
     "derivatives": {*LAUNCH, "tape", "session"},
-    "tools": {*LAUNCH, "tape", "session"},
+    "tools": {*LAUNCH, "tape", "session", "derivatives"},
 }
 TOP = {"__init__", "__main__", "api", "cli", "func"}  # these may import anything
 PARTS = sorted({path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")})

@@ -23,12 +23,14 @@ def test_loops_in_both_modes(in_f64):
     problem = Problem(second_order.loops)
     close(problem.by_forward_mode(), problem.slope())
     close(problem.by_hvp(), problem.product())
+    [kernel] = [kernel for kernel in ti_adstack.report().to_dict()["kernels"] if kernel["name"] == "run (tangent)"]
+    assert [loop["strategy"] for loop in kernel["loops"]] == ["stack", "stack"]
 
 
 @pytest.mark.parametrize(
     "build",
-    [second_order.custom_rule, second_order.blocks, second_order.spectral(2, offset=0)],
-    ids=["custom rule", "blocks and a write from Python", "repeated singular values"],
+    [second_order.custom_rule, second_order.sparse, second_order.blocks, second_order.spectral(2, offset=0)],
+    ids=["custom rule", "sparse cells", "blocks and a write from Python", "repeated singular values"],
 )
 def test_rules_are_right_at_second_order(start, build):
     start(F64)

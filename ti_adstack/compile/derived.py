@@ -150,8 +150,9 @@ class DerivedInstance(Instance):
             lowered.program, repeatable, context.check_bounds, context.options, stored, again
         )
         if has_tangents:
-            splits = self._cast(b for b in program.buffers() if b.is_hidden and b not in self.views.homes)
-            by_active = {cast.active: cast for cast in casts.values()} | splits
+            by_active = {cast.active: cast for cast in casts.values()}
+            # The passes may have added fields of their own, for the splits of stored factors.
+            by_active |= self._cast(b for b in program.buffers() if b.is_hidden and b not in by_active)
             tangents = {buffer: cast.tangent for buffer, cast in by_active.items() if cast.tangent}
             program = with_tangents(program, tangents, again, recipe.only_tangents)
             duals = {tangent.original: tangent for tangent in tangents.values() if tangent.original}

@@ -109,6 +109,21 @@ class Motion:
             self._meet(store, is_written=False)
             twins.write_all(self._tangent(store), parts[..., component])
 
+    def seed(self, memory: Any, values: np.ndarray) -> None:
+        """Sets the gradient of an output, for a Tape in the block. Of a sparse field, only in the active cells."""
+        stores = self._stores(memory, "an output")
+        parts = np.reshape(values, (*(end for _, end in stores[0].whole), len(stores)))
+        for component, store in enumerate(stores):
+            self._meet(store, is_written=False)
+            gradient = self.mode.gradient_store(store)
+            assert gradient
+            if gradient.is_sparse:
+                with kernels.unobserved():
+                    gradient.buffer.handle.field.from_numpy(parts[..., component].astype(store.buffer.type.numpy))
+            else:
+                is_spared = self.mode.scratch(gradient.buffer).layer
+                twins.write_all(self.mode.twins_of(gradient)[-1] if is_spared else gradient, parts[..., component])
+
     def tangent(self, memory: Any) -> Any:
         return self._read(memory, self._tangent)
 
@@ -192,6 +207,8 @@ class Motion:
         return np.stack([twins.read_all(twin_of(store)) for store in stores], axis=-1).reshape(_shape(memory))
 
     def _stores(self, memory: Any, title: str) -> list[HostStore]:
+        if isinstance(memory, HostStore):
+            return [self.mode.stores.of(memory.buffer, memory.array)]
         if isinstance(memory, ti.Field) and not isinstance(memory, ti.StructField):
             state.runtime().materialize()
             if all(buffer.grad for buffer in fields.buffers_of(memory)):
@@ -213,6 +230,8 @@ class Motion:
 
 
 def _shape(memory: Any) -> tuple[int, ...]:
+    if isinstance(memory, HostStore):
+        return tuple(end for _, end in memory.whole)
     if isinstance(memory, ti.MatrixField):
         return (*memory.shape, *(memory.n, memory.m)[: memory.ndim])
     return (*memory.shape, *getattr(memory, "element_shape", ()))

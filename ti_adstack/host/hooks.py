@@ -61,7 +61,7 @@ class Listener(elements.Listener, Protocol):
 
     def open_forward_mode(self, manager: Any, enter: Callable[[], Any]) -> Any: ...
 
-    def close_forward_mode(self, close: Callable[[], None]) -> None: ...
+    def close_forward_mode(self, manager: Any, close: Callable[[], None]) -> None: ...
 
     def forget_kernels(self) -> None: ...
 
@@ -153,6 +153,9 @@ def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
             if tape.validation:
                 _restore_modes([function for function, _ in tape.calls], tape.modes)
 
+    def close_forward(original: Callable[..., None], manager: Any, *error: Any) -> None:
+        listener.close_forward_mode(manager, lambda: original(manager, *error))
+
     def recover(original: Callable[..., None], manager: Any) -> None:
         original(manager)
         _restore_modes(manager.calls, manager.modes)
@@ -162,7 +165,7 @@ def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
     patches.around(ti.ad.Tape, "grad", lambda grad, tape: listener.evaluate_tape(tape, lambda: grad(tape)))
     patches.around(ti.ad.Tape, "__exit__", close)
     patches.around(ti.ad.FwdMode, "__enter__", lambda enter, fwd: listener.open_forward_mode(fwd, lambda: enter(fwd)))
-    patches.around(ti.ad.FwdMode, "__exit__", lambda close, *args: listener.close_forward_mode(lambda: close(*args)))
+    patches.around(ti.ad.FwdMode, "__exit__", close_forward)
     patches.around(ti.ad.FwdMode, "recover_kernels", recover)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import taichi as ti
 from taichi._lib import core
 
-from ti_adstack.errors import LimitError, calling_line
+from ti_adstack.errors import AdstackError, LimitError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays, copies, fields, state, storage
 from ti_adstack.host.stores import HostStore
@@ -34,7 +34,7 @@ class Twins:
         self.arrays: dict[tuple[Hashable, Hashable], arrays.Array] = {}  # by the key of the user's array
         self._owners: dict[tuple[Hashable, Hashable], Any] = {}
         self._external: list[tuple[Hashable, Hashable]] = []
-        self._duals: dict[int, Any] = {}  # by the id of the field's node
+        self._duals: dict[int, tuple[Any, Any]] = {}  # a field's expression and its dual's, by the first's address
 
     def make_fields(self, wanted: Iterable[tuple[Buffer, Hashable]]) -> None:
         """Those that are missing share one tree, since a program can have few. Neighbours stay neighbours."""
@@ -85,12 +85,15 @@ class Twins:
         snode = buffer.handle.snode
         if not snode.has_dual():
             return None
-        if snode.id not in self._duals:
-            owners = (x for x in gc.get_objects() if issubclass(type(x), ti.Field) and vars(x).get("dual") is not None)
-            pairs = [pair for owner in owners for pair in zip(owner.vars, owner.dual.vars, strict=True)]
-            address = snode.get_expr().get_underlying_ptr_address()
-            self._duals[snode.id] = next(d for x, d in pairs if x.ptr.get_underlying_ptr_address() == address)
-        return fields.catalogue().buffer(self._duals[snode.id].ptr.snode())
+        address = snode.get_expr().get_underlying_ptr_address()
+        if address not in self._duals:
+            owners = (x for x in gc.get_objects() if type(x) in (ti.ScalarField, ti.MatrixField) and vars(x).get("dual"))
+            pairs = (pair for owner in owners for pair in zip(owner.vars, owner.dual.vars, strict=True))
+            self._duals = {x.ptr.get_underlying_ptr_address(): (x, dual) for x, dual in pairs}
+        if address not in self._duals:
+            fix = "Keep a reference to the field that ti.field made."
+            raise AdstackError(f"the dual of `{buffer.name}` cannot be found.", calling_line(), fix)
+        return fields.catalogue().buffer(self._duals[address][1].ptr.snode())
 
     def _forget(self, key: tuple[Hashable, Hashable]) -> None:
         del self.arrays[key], self._owners[key]
@@ -158,17 +161,27 @@ def copying(source: HostStore, target: HostStore) -> Command:
     return copy
 
 
+def read_element(store: HostStore, box: Box) -> float:
+    """Unseen by the hooks, as is `write_element`."""
+    accessors, index = _accessors(store, box)
+    return accessors.read_float(index)
+
+
 def write_element(store: HostStore, box: Box, value: float) -> None:
-    """Unseen by the hooks."""
+    accessors, index = _accessors(store, box)
+    accessors.write_float(index, value)
+
+
+def _accessors(store: HostStore, box: Box) -> tuple[Any, list[int]]:
     index = [start for start, _ in box]
     if store.array:
-        return store.array.owner.arr.write_float(index, value)
+        return store.array.owner.arr, index
     shifted = [i + offset for i, offset in zip(index, store.buffer.handle.offsets, strict=True)]
-    store.buffer.handle.snode.write_float(shifted + [0] * (core.get_max_num_indices() - len(index)), value)
+    return store.buffer.handle.snode, shifted + [0] * (core.get_max_num_indices() - len(index))
 
 
 def read_all(store: HostStore) -> np.ndarray:
-    """Of a twin, as is `write_all`."""
+    """Of dense memory, as is `write_all`."""
     if _is_in_reach(store):
         return store.read(store.whole)
     values = np.empty([end for _, end in store.whole], store.buffer.type.numpy)

@@ -1,6 +1,7 @@
 """The launch of a derived kernel with the arguments of another launch."""
 
 import copy
+from collections.abc import Callable
 
 from ti_adstack.compile.derived import DerivedInstance, Home, Views, twin_of_array
 from ti_adstack.compile.model import Model
@@ -47,6 +48,11 @@ def store_at(launch: Launch, home: Home, views: Views, stores: Stores) -> HostSt
 def flows(model: Model) -> list[tuple[Op, set[Buffer]]]:
     """Each write of a float, with the buffers from which a derivative would reach it."""
     return model.remember(flows, _flows, model)
+
+
+def returns_from(model: Model, moves: Callable[[Buffer], bool]) -> bool:
+    """Whether it returns a float that depends on such a buffer."""
+    return any(op.buffer in model.lowered.returned and any(map(moves, sources)) for op, sources in flows(model))
 
 
 def _flows(model: Model) -> list[tuple[Op, set[Buffer]]]:

@@ -191,6 +191,8 @@ class Dispatcher(ModeSwitch, Watching):
         tape = runtime.target_tape
         if self.watcher and tape is None:
             return self.watcher.after_read
+        if tape is None and self.mode:
+            return self.mode.track
         # Taichi's check of a gradient runs the calls again with the same numbers.
         if tape is None or runtime.grad_replaced or tape.grad_checker:
             return None

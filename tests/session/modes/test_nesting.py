@@ -94,10 +94,26 @@ def test_forces_from_an_energy_when_frozen_and_checkpointed(start, how):
     assert statistics.checkpoints and statistics.peak_bytes <= 12_000
 
 
-def test_an_inner_tape_may_overwrite(in_f64):
-    in_f64()
+def test_an_inner_tape_may_overwrite(start):
+    start(F64)
     problem = Problem(second_order.in_place)
     np.testing.assert_allclose(problem.by_tape_in_tape(), problem.product(), atol=1e-5)
+
+
+def test_python_may_move_by_a_gradient_that_it_reads(in_f64):
+    in_f64()
+    x, stiffness, energy, loss = (field() for _ in range(4))
+    x[None], stiffness[None] = 2.0, 3.0
+
+    @ti.kernel
+    def add_energy():
+        energy[None] += stiffness[None] * x[None] ** 3
+
+    with ti.ad.Tape(loss):
+        energy.grad[None] = 1
+        add_energy.grad()
+        loss[None] = x[None] - 0.5 * x.grad[None]
+    assert (loss[None], x.grad[None], stiffness.grad[None]) == (2 - 18, 1 - 18, -6)
 
 
 def test_a_seed_and_a_draw_pass_through_an_inner_gradient(start):

@@ -63,6 +63,25 @@ def test_forces_from_a_bare_gradient_have_tangents(start):
     assert (force[None], force.dual[None]) == (9 * 12, 6 * 12)
 
 
+def test_a_float_that_moves_cannot_come_back_through_python(start):
+    start(F64)
+    x, still, y = (ti.field(float, (), needs_dual=True) for _ in range(3))
+    x[None], still[None] = 3.0, 2.0
+
+    @ti.kernel
+    def add(factor: float) -> float:
+        y[None] += factor * x[None]
+        return y[None]
+
+    with ti.ad.FwdMode(y, x):
+        add(still[None])
+        returned = add(float(x[None]))
+        for moving in (x[None] * 2, returned):
+            with pytest.raises(UnsupportedError, match="through Python"):
+                add(moving)
+    assert (returned, y.dual[None]) == (15, 5)
+
+
 def test_forward_mode_inside_a_tape_is_refused(installed):
     x = second_order.field()
     with pytest.raises(UnsupportedError, match="inside a Tape"), ti.ad.Tape(x), ti.ad.FwdMode(x, x):

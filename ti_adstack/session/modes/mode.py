@@ -47,6 +47,10 @@ class Mode(abc.ABC):
     @abc.abstractmethod
     def before_write(self, element: Element, value: Any, write: Command) -> None: ...
 
+    def track(self, element: Element, value: Any) -> Any:
+        """What Python is to get for an element that it reads with no Tape open."""
+        return value
+
     def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
         """For a field's buffer or an ndarray with no gradient: what finds the element that has one in its place."""
         return None
@@ -63,8 +67,8 @@ class Mode(abc.ABC):
 def require_plain(tapes: Sequence[Any], values: Sequence[Any]) -> None:
     """Floats that pass through Python carry a gradient, but no tangent."""
     if any(has_tracked(tape, values) for tape in tapes):
-        reason = "this float has a gradient and has passed through Python, so it has no second derivative."
-        fix = "Keep it in a field. If no gradient is meant, say so with float()."
+        reason = "this float has a derivative and has passed through Python, where its tangent is lost."
+        fix = "Keep it in a field. If no derivative is meant, say so with float()."
         raise UnsupportedError(reason, calling_line(), fix)
 
 

@@ -22,7 +22,7 @@ from ti_adstack.host.stores import HostStore
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.launch import checks
 from ti_adstack.launch.backward import Backward
-from ti_adstack.launch.derived import derive, flows, store_at
+from ti_adstack.launch.derived import derive, flows, returns_from, store_at
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded
@@ -257,9 +257,7 @@ class NestedMode(Mode):
         if in_block and not forward_mode.is_in_no_grad():
             reason = "this block has a gradient of its own, on a Tape that is inside another."
             raise UnsupportedError(reason, calling_line(), "Give the function in it a ti_adstack.custom_derivative.")
-        if not in_block and any(
-            op.buffer.space is Space.RESULT and any(x.grad for x in found) for op, found in flows(launch.case.model)
-        ):
+        if not in_block and returns_from(launch.case.model, lambda buffer: bool(buffer.grad)):
             _refuse(f"`{launch.instance.name}` returns a float", calling_line(), "Leave the result in a field.")
         routed = launch.derived.get((self, "inner")) or self._into_inner(launch)
         reads, writes, *_ = launch.touches(self.registry.stores, with_needs=False)
@@ -286,7 +284,7 @@ class NestedMode(Mode):
         if self._gradients_in(launch):
             _refuse(f"`{name}` uses a gradient as a value", where, "Launch it before or after the inner derivative.")
         for op in model.activity.ops:
-            if op.buffer and (op.buffer.container or op.buffer.space is Space.STRUCTURE):
+            if op.buffer and (op.buffer.container or (op.writes and op.buffer.space is Space.STRUCTURE)):
                 _refuse("a gradient passes through a sparse field here", op.where, "Use ti_adstack.hvp.")
 
         def role(buffer: Buffer) -> Role | None:

@@ -12,6 +12,7 @@ from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.modes.mode import too_deep
 from ti_adstack.session.modes.nesting import NestedMode, can_nest
 from ti_adstack.session.modes.tangents import TangentMode, Watcher
+from ti_adstack.session.python.follower import close_floats
 from ti_adstack.session.session import Session
 
 
@@ -34,7 +35,8 @@ class ModeSwitch(Session):
         self.mode = self.registry.modes["last"] = mode
         return entered
 
-    def close_forward_mode(self, close: Callable[[], None]) -> None:
+    def close_forward_mode(self, manager: Any, close: Callable[[], None]) -> None:
+        close_floats(manager)
         if isinstance(self.mode, TangentMode):
             self.mode.begin(None, None)
             self.mode = None

@@ -20,13 +20,14 @@ from ti_adstack.host.hidden_fields import stored_factors
 from ti_adstack.host.movers import Movers
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.derived import derive, flows
+from ti_adstack.launch.derived import derive, flows, returns_from
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Covers, Touches
 from ti_adstack.memory.stores import restore
 from ti_adstack.passes.spectral.factors import is_decomposition
 from ti_adstack.session import bare
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
+from ti_adstack.session.python.follower import floats_of
 from ti_adstack.session.session import Session
 from ti_adstack.tape.steps import Step
 
@@ -127,12 +128,16 @@ class TangentMode(Mode):
                 return self._in_stock_mode(base, args, UnsupportedError(reason, (model.foreign or base).where))
             routed = self._routed(launch)
         if launch.takes_floats and routed is not launch:
-            require_plain([runtime.target_tape], floats_among(launch, args))
+            require_plain([runtime.target_tape, self._manager], floats_among(launch, args))
         if routed not in self._unfolded:
             self._unfolded[routed] = None
             if self._watcher:
                 self._watcher.before_launch(routed)
-        return routed
+        is_plain = not model.lowered.returned or is_constant or runtime.target_tape is not None or not self._manager
+        if is_plain or not returns_from(model, lambda buffer: bool(self.home(buffer))):
+            return routed
+        command = self._session.untaped_command(routed)
+        return lambda: floats_of(self._manager).track_results(routed, command(), 0, None)
 
     def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
         in_block = self._is_in_block()
@@ -246,9 +251,20 @@ class TangentMode(Mode):
             reason = "Python reads a value in a block with a gradient of its own, so its second derivative is lost."
             raise UnsupportedError(reason, calling_line(), _IN_A_BLOCK)
 
+    def track(self, element: Element, value: Any) -> Any:
+        """A float that moves is marked, so that it is refused if it comes back."""
+        store = self.stores.of(element.memory) if isinstance(element.memory, Buffer) else self.stores.get(element.key)
+        tangent = store and self._manager and not forward_mode.is_in_no_grad() and self.tangent_store(store)
+        if store and tangent and twins.read_element(tangent, store.element(element.indices)):
+            return floats_of(self._manager).track_element(element, value, 0)
+        return value
+
+    def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
+        return functools.partial(Element, memory) if self.registry.runtime.target_tape is None else None
+
     def before_write(self, element: Element, value: Any, write: Command) -> None:
         """As under a Tape, what is written before any launch has touched it is an input, and keeps its tangent."""
-        require_plain([self.registry.runtime.target_tape], [value])
+        require_plain([self.registry.runtime.target_tape, self._manager], [value])
         if self._watcher:
             self._watcher.before_write(element)
         self._fold()

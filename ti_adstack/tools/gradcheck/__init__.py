@@ -17,6 +17,7 @@ from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.tools.gradcheck import findings, survey
 from ti_adstack.tools.gradcheck.differences import Ladder
 from ti_adstack.tools.gradcheck.findings import GradcheckError, Summary
+from ti_adstack.tools.gradcheck.higher import HigherChecks
 from ti_adstack.tools.gradcheck.memory import Memory
 from ti_adstack.tools.gradcheck.probes import Prober
 from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
@@ -37,12 +38,15 @@ def gradcheck(
     inputs: Sequence[Any] | None = None,
     rtol: float | None = None,
     step: float | None = None,
+    forward_mode: bool = False,
+    second_order: bool = False,
 ) -> Summary:
     """Check the gradient of `function(*args)`, a kernel or a Python function that launches kernels.
 
     With a `loss`, the gradient is that of `with ti.ad.Tape(loss): function(*args)`. Without one, it is that of a random
     weighting of all that the function writes. `inputs` limits the check to some fields or arrays, `rtol` is the error
     allowed, and `step` is the longest step, as a fraction of an element. All memory is left as it was.
+    `forward_mode` checks the tangents too, and `second_order` the products of the Hessian with vectors.
 
     Returns a summary, or raises an AdstackError that names the first launch and the element that disagree.
     """
@@ -53,7 +57,7 @@ def gradcheck(
         if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
             raise OptionError(f"{name}={value!r} is not a fraction.", where, "Give a number between 0 and 1.")
     state.config()
-    if observation.is_taping():
+    if observation.is_taping() or dispatcher.mode:
         raise OptionError("gradcheck opens a Tape of its own.", where, "Call it outside the `with` block.")
     with dispatcher.on_trial(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*deterministic=True cannot promise")  # it is we who ask for that
@@ -63,7 +67,7 @@ def gradcheck(
             given = inputs if inputs is None or isinstance(inputs, (list, tuple)) else [inputs]
             wanted = None if given is None else {store for item in given for store in memory.meet_object(item)}
             runner = Runner(functools.partial(function, *args), memory, target)
-            summary = _check(runner, wanted, rtol, step, where)
+            summary = _check(runner, wanted, rtol, step, where, forward_mode, second_order)
         finally:
             memory.release()
     return summary(needs_install=not all(map(dispatcher.differentiates, runner.kernels)))
@@ -78,7 +82,13 @@ def _loss_store(memory: Memory, loss: Any, where: Location | None) -> HostStore:
 
 
 def _check(
-    runner: Runner, wanted: set[HostStore] | None, rtol: float | None, step: float | None, where: Location | None
+    runner: Runner,
+    wanted: set[HostStore] | None,
+    rtol: float | None,
+    step: float | None,
+    where: Location | None,
+    forward_mode: bool,
+    second_order: bool,
 ) -> Callable[..., Summary]:
     memory, random = runner.memory, np.random.default_rng(0)
     calls = runner.run(Watcher(), {})
@@ -126,9 +136,23 @@ def _check(
             where,
             "Move the inputs away from kinks and minima, take fewer time steps, use f64, or pass another `step`.",
         )
+    error = max(epsilon, runner.decomposition_error)
+    higher = HigherChecks(runner, claims, sources, error, max(rtol, 100 * runner.decomposition_error), where)
+    if forward_mode:
+        higher.check_tangents()
+    if second_order:
+        higher.check_second_derivatives(rough_ladder if runner.decomposition_error else prober.ladder)
     launches = sum(not call.callee.is_taichis_own for call in calls)
     resolution = max(rtol, *map(float, checked.values()))
-    return functools.partial(Summary, tuple(map(memory.name, checked)), launches, resolution, unresolved)
+    return functools.partial(
+        Summary,
+        tuple(map(memory.name, checked)),
+        launches,
+        resolution,
+        unresolved,
+        forward_mode=forward_mode,
+        second_order=second_order,
+    )
 
 
 def _require_finite_gradients(

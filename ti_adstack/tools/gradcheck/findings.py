@@ -22,9 +22,15 @@ class Summary:
     resolution: float  # a relative error of this size in the gradient of any one input would have been seen
     unresolved: tuple[str, ...]  # inputs whose effect is lost in rounding or kinks
     needs_install: bool
+    forward_mode: bool = False  # was checked too
+    second_order: bool = False
 
     def __str__(self) -> str:
         text = f"The gradient of {listed(self.inputs)} matches finite differences to {self.resolution:.0e}."
+        if self.forward_mode:
+            text += " Forward mode agrees with it."
+        if self.second_order:
+            text += " The second derivatives match finite differences of it."
         if self.unresolved:
             text += f" Finite differences are too rough to judge {listed(self.unresolved)}."
         if self.needs_install:

@@ -61,7 +61,7 @@ class Runner:
         self._is_descending = False
         self._unused_loss = ti.ndarray(ti.f32, 1, needs_grad=True)
 
-    def run(self, watcher: Watcher, inputs: Mapping[HostStore, np.ndarray], backward: bool = False) -> list[Call]:
+    def reset(self, inputs: Mapping[HostStore, np.ndarray], backward: bool) -> None:
         memory = self.memory
         memory.restore()
         for store, values in inputs.items():
@@ -69,11 +69,18 @@ class Runner:
         for store in [*(memory.gradients.values() if backward else ()), *([self.loss] if self.loss else ())]:
             memory.clear(store)
         dispatcher.registry.seeds = Seeds(state.config().random_seed)
+
+    def plain_tape(self) -> Any:
+        return ti.ad.Tape(self._unused_loss, clear_gradients=False)
+
+    def run(self, watcher: Watcher, inputs: Mapping[HostStore, np.ndarray], backward: bool = False) -> list[Call]:
+        self.reset(inputs, backward)
         self._calls, self._watcher, self._is_descending = [], watcher, False
         self.count += 1
         tape = observation.MarkedTape(self._before_call, self._unused_loss, backward)
         with observation.observed_by(self), tape:
             self.function()
+            dispatcher.close_nesting(tape, has_failed=False)  # so that the gradients are free to be seeded
             watcher.on_the_way_up(len(self._calls))
             self._is_descending = True
         return self._calls
