@@ -87,7 +87,9 @@ class Twins:
             return None
         address = snode.get_expr().get_underlying_ptr_address()
         if address not in self._duals:
-            owners = (x for x in gc.get_objects() if type(x) in (ti.ScalarField, ti.MatrixField) and vars(x).get("dual"))
+            owners = (
+                x for x in gc.get_objects() if type(x) in (ti.ScalarField, ti.MatrixField) and vars(x).get("dual")
+            )
             pairs = (pair for owner in owners for pair in zip(owner.vars, owner.dual.vars, strict=True))
             self._duals = {x.ptr.get_underlying_ptr_address(): (x, dual) for x, dual in pairs}
         if address not in self._duals:

@@ -107,7 +107,7 @@ class Dispatcher(ModeSwitch, Watching):
         launch = self.known_launch(kernel, args) or self.launch_of(self.instance_for(kernel, args), args)
         if self.watcher:
             self.watcher.before_adjoint(launch)
-        if self.mode or kernel.runtime.target_tape is not None:
+        if self.mode or self.is_inner_adjoint(launch):
             (self.mode or self.nested_mode()).run_adjoint(launch, args)
             return
         bare.run_adjoint(launch, args, self.registry, self.log, bool(self._journal and self._journal.is_descending))

@@ -8,13 +8,13 @@ Until then Python is shown the inner values in it.
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import taichi as ti
 
 from ti_adstack.compile.derived import Home, Layer, Recipe, Role
 from ti_adstack.compile.instance import Instance
-from ti_adstack.errors import AdstackError, Location, UnsupportedError, calling_line
+from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.executor.commands import Command, chained, run_each
 from ti_adstack.host import elements, forward_mode, twins
 from ti_adstack.host.elements import Element
@@ -22,7 +22,7 @@ from ti_adstack.host.stores import HostStore
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.launch import checks
 from ti_adstack.launch.backward import Backward
-from ti_adstack.launch.derived import derive, flows, returns_from, store_at
+from ti_adstack.launch.derived import derive, returns_from, store_at
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded
@@ -31,12 +31,11 @@ from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.session.journal import Journal
 from ti_adstack.session.modes.inner import Again, InnerStep, Rerun, Workshop
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
+from ti_adstack.session.modes.refusals import USE_A_TAPE, can_nest, cannot_nest, gradients_in, refusal, require_constant
 from ti_adstack.session.session import Session
-from ti_adstack.session.steps import LaunchStep
 from ti_adstack.tape.steps import Step
 
 _MOST_DERIVATIVES = 32_768
-_USE_A_TAPE = "Put the kernel in a ti.ad.Tape of its own, in place of calling its `grad`."
 
 
 class _Gradient(NamedTuple):
@@ -117,7 +116,7 @@ class NestedMode(Mode):
 
     def _redirected(self, launch: Launch) -> tuple[Launch, list[_Gradient], list[_Gradient]]:
         model = launch.case.model
-        found = {b: gradient for b in self._gradients_in(launch) if (gradient := self._gradient(launch, b))}
+        found = {b: gradient for b in gradients_in(launch, self.registry) if (gradient := self._gradient(launch, b))}
         if not found:
             return launch, [], []
         buffers = frozenset(found)
@@ -127,13 +126,6 @@ class NestedMode(Mode):
 
         routed = derive(launch, self.instance(launch.instance, buffers, lambda: Recipe("nested", role)))
         return routed, list(found.values()), [found[buffer] for buffer in found if buffer in model.written]
-
-    def _gradients_in(self, launch: Launch) -> list[Buffer]:
-        def is_gradient(buffer: Buffer) -> bool:
-            store = buffer in launch.arrays and self.registry.stores.get(launch.arrays[buffer].key)
-            return buffer.is_gradient or bool(store and store.is_gradient)
-
-        return [buffer for buffer in launch.case.model.touched if buffer.is_users and is_gradient(buffer)]
 
     # Gradients
 
@@ -152,7 +144,7 @@ class NestedMode(Mode):
                 journal, (shown, inner, _) = self._journal(instance), gradient
                 self._adopted[shown] = gradient
                 if not journal.tape.follow(gradient):
-                    _require_constant(journal, shown)
+                    require_constant(journal, shown)
                     touches = Touches(writes=[(inner, inner.whole, None)])
                     journal.tape.record(Step(touches, twins.copying(shown, inner), key=gradient))
 
@@ -208,13 +200,11 @@ class NestedMode(Mode):
         require_plain([self.tape], floats_among(launch, args))
         if launch.case.resolution.overlaps:
             checks.check_overwrites(
-                launch, functools.partial(registry.events.still_overwritten, launch, args), _USE_A_TAPE
+                launch, functools.partial(registry.events.still_overwritten, launch, args), USE_A_TAPE
             )
         registry.overwrites.check(launch, lambda *_: True)
-        if model.always_recorded or model.activity.read_back:
-            op = min(model.always_recorded, key=lambda op: op.where or model.program.where, default=model.program)
-            reason = "the gradient of this kernel needs values that it overwrites, and is itself differentiated."
-            raise UnsupportedError(reason, op.where, _USE_A_TAPE)
+        if error := refusal(launch, registry, is_bare=True):
+            raise error
         seeds = registry.pending.take(launch)[1].seeds if model.leaves_records else {}
         self._put([Again(launch, True, seeds)], True, registry.runtime.grad_replaced)
 
@@ -258,7 +248,9 @@ class NestedMode(Mode):
             reason = "this block has a gradient of its own, on a Tape that is inside another."
             raise UnsupportedError(reason, calling_line(), "Give the function in it a ti_adstack.custom_derivative.")
         if not in_block and returns_from(launch.case.model, lambda buffer: bool(buffer.grad)):
-            _refuse(f"`{launch.instance.name}` returns a float", calling_line(), "Leave the result in a field.")
+            raise cannot_nest(
+                f"`{launch.instance.name}` returns a float", calling_line(), "Leave the result in a field."
+            )
         routed = launch.derived.get((self, "inner")) or self._into_inner(launch)
         reads, writes, *_ = launch.touches(self.registry.stores, with_needs=False)
         inner.touched.add([*reads, *writes])
@@ -275,17 +267,8 @@ class NestedMode(Mode):
 
     def _into_inner(self, launch: Launch) -> Launch:
         """Its adjoint goes to the inner twins."""
-        model, name = launch.case.model, launch.instance.name
-        where = forward_mode.users_line(launch.instance.kernel, launch.instance.where)
-        if model.foreign:
-            _refuse(f"{model.foreign.construct} is compiled by Taichi alone", model.foreign.where)
-        if launch.has_external:
-            _refuse(f"`{name}` takes a numpy array or a tensor", where, "Pass a field or an ndarray.")
-        if self._gradients_in(launch):
-            _refuse(f"`{name}` uses a gradient as a value", where, "Launch it before or after the inner derivative.")
-        for op in model.activity.ops:
-            if op.buffer and (op.buffer.container or (op.writes and op.buffer.space is Space.STRUCTURE)):
-                _refuse("a gradient passes through a sparse field here", op.where, "Use ti_adstack.hvp.")
+        if error := refusal(launch, self.registry, is_bare=False):
+            raise error
 
         def role(buffer: Buffer) -> Role | None:
             return Role(Home(buffer), Home(buffer.grad, Layer.INNER)) if buffer.grad else None
@@ -354,29 +337,9 @@ class NestedMode(Mode):
         return self._workshop
 
 
-def can_nest(launch: Launch, gradient: Buffer) -> bool:
-    array = launch.array_of(gradient)
-    return not array.is_external if array else gradient.layout is not None
-
-
 def _written_arrays(launches: list[Again]) -> list[Any]:
     """Those with a gradient, which Taichi does not clear."""
     pairs = (
         pair for launch, _, _ in launches for pair in launch.arrays.items() if pair[0] in launch.case.model.written
     )
     return list({array.key: array.owner for buffer, array in pairs if buffer.grad}.values())
-
-
-def _require_constant(journal: Journal, gradient: HostStore) -> None:
-    """What earlier steps wrote to it must not have had a derivative."""
-    for step in journal.tape.steps:
-        if isinstance(step, LaunchStep) and step.is_differentiated and gradient in step.boxes:
-            written = {op.buffer for store, _, op in step.touches.writes if store is gradient}
-            for op, sources in flows(step.launch.case.model):
-                if op.buffer in written and any(source.grad for source in sources):
-                    fix = "Make the seed in a kernel that takes the array itself, and writes to its `.grad`."
-                    _refuse("this seed is made before it is known to be a gradient", op.where, fix)
-
-
-def _refuse(what: str, where: Location | None, fix: str | None = None) -> NoReturn:
-    raise UnsupportedError(f"{what}, so a derivative inside a Tape cannot be differentiated through it.", where, fix)

@@ -10,7 +10,8 @@ from ti_adstack.launch.derived import flows
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.modes.mode import too_deep
-from ti_adstack.session.modes.nesting import NestedMode, can_nest
+from ti_adstack.session.modes.nesting import NestedMode
+from ti_adstack.session.modes.refusals import can_nest, refusal
 from ti_adstack.session.modes.tangents import TangentMode, Watcher
 from ti_adstack.session.python.follower import close_floats
 from ti_adstack.session.session import Session
@@ -83,6 +84,11 @@ class ModeSwitch(Session):
         if not isinstance(self.mode, NestedMode):
             raise too_deep()
         return self.mode
+
+    def is_inner_adjoint(self, launch: Launch) -> bool:
+        """Of a `grad` call. One in a block that cannot be nested is left to the block, which must clear up."""
+        runtime = self.registry.runtime
+        return runtime.target_tape is not None and not (runtime.grad_replaced and refusal(launch, self.registry, True))
 
     def close_nesting(self, tape: Any, has_failed: bool) -> bool:
         """Whether this Tape is an inner one, of which nothing else is to be done."""
