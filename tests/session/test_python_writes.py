@@ -378,3 +378,13 @@ def test_a_torch_operation_between_two_kernels_warns(installed):
     with pytest.warns(ti_adstack.AdstackWarning, match="torch made `w` from a tensor"), ti.ad.Tape(loss):
         copy_out(x, w)
         couple_array(x, 2 * w.sin(), loss)
+
+
+def test_a_parameter_in_blocks_is_compared_through_a_kernel(installed):
+    x, w, loss = field(np.ones(4)), ti.field(ti.f64), field(0.0)
+    ti.root.dense(ti.i, 2).dense(ti.i, 2).place(w, w.grad)
+    with ti.ad.Tape(loss):
+        for value in (2, 2, 3):
+            w.fill(value)
+            couple(x, w, loss)
+    assert_allclose(w.grad.to_numpy(), 2)
