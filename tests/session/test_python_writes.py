@@ -381,7 +381,7 @@ def test_a_torch_operation_between_two_kernels_warns(installed):
 
 
 def test_a_parameter_in_blocks_is_compared_through_a_kernel(installed):
-    x, w, loss = field(np.ones(4)), ti.field(ti.f64), field(0.0)
+    x, loss, w = field(np.ones(4)), field(0.0), ti.field(ti.f64)
     ti.root.dense(ti.i, 2).dense(ti.i, 2).place(w, w.grad)
     with ti.ad.Tape(loss):
         for value in (2, 2, 3):
