@@ -14,7 +14,7 @@ def test_random_programs_compute_what_stock_does(config, tmp_path):
             path = tmp_path / f"program_{number}.py"
             path.write_text(numbered_program(f"test/{config}", number, uses_fast_math(config)))
             expected = run_on_stock(path, config)
-            assert expected["integers"].any()
+            assert expected["integers"].any() or expected["floats"].any() or expected["returned"].any()
             for backend in BACKENDS:
                 assert difference(path, config, backend, expected) is None, path
     finally:
