@@ -76,7 +76,7 @@ def test_reversed_order_exposes_a_race():
     [
         ([launch("a[i] = 1.0")], 0, 0),
         ([launch("a[i] += 1.0")], 1, 0),
-        (["a.fill(1.0)", launch("b[i] = 2.0 * a[i]")], 0, 0),
+        (["a.fill(1.0)", launch("a[i] += 1.0"), launch("b[i] = 2.0 * a[i]")], 0, 0),
         (["a[0] = 1.0", launch("b[i] = 2.0 * a[i]")], 1, 2),
         ([launch("b[i] = 2.0 * a[i]"), "a[0] = 1.0", launch("b[i] += 3.0 * a[i]")], 0, 2),
         ([launch("b[i] = 0.0 * ti.sqrt(a[i] - a[i])")], 1, 0),
@@ -101,6 +101,7 @@ def test_array_without_grad_stops_the_gradient():
         ([launch("b[i] = ti.floor(a[i] / a[i])")], "tie"),
         ([launch("b[i] = ti.exp(a[i] + 30.0)")], "blow-up"),
         ([launch("b[i] = a[1]"), "a[0] = 1.0"], "ambiguous write"),
+        (["a.fill(1.0)", launch("b[i] = 2.0 * a[i]")], "may set an input"),
     ],
 )
 def test_discards(lines, reason):

@@ -34,6 +34,9 @@ def evaluate(source, start=None, backwards=False):
     except OverflowError:
         raise Discard("blow-up") from None
 
+    if any(array.spec.grad and array.filled and not array.stored for array in arrays.values()):
+        raise Discard("a fill that may set an input")
+
     seeds = []
     for name, grad in start.grads.items():
         seeds += zip(arrays[name].cells.values(), grad.ravel().tolist(), strict=False)

@@ -48,6 +48,7 @@ class Array:
         self.cells = dict(zip(np.ndindex(spec.full_shape), map(wrap, values.ravel().tolist()), strict=True))
         self.inputs = dict(self.cells)  # What `.grad` is taken with respect to.
         self.touched = set()
+        self.filled, self.stored = False, False  # By Python, and by a kernel.
 
     def __iter__(self):
         indices = self.taichi.ndrange(*self.spec.shape)
@@ -63,6 +64,7 @@ class Array:
     def __setitem__(self, index, value):
         index = _checked(index, self.spec.shape)
         if self.taichi.in_kernel:
+            self.stored = True
             self._store(index, value)
         elif index in self.touched:
             self.cells[index] = value
@@ -72,6 +74,7 @@ class Array:
             self.cells[index] = self.inputs[index] = value if self.spec.ints_below else Number(value)
 
     def fill(self, value):
+        self.filled = True
         for index in np.ndindex(self.spec.shape):
             self._store(index, matrix([value] * self.spec.components) if self.spec.components else value)
 
