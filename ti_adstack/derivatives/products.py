@@ -9,6 +9,7 @@ import numpy as np
 import taichi as ti
 
 from ti_adstack.compile.derived import Home
+from ti_adstack.derivatives.operands import require_function
 from ti_adstack.errors import OptionError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays, fields, kernels, state, twins
@@ -28,7 +29,7 @@ def hvp(
 
     `function(*args)` is what would stand inside `with ti.ad.Tape(loss):`. Fields and gradients are left as they were.
     """
-    _require_function(function)
+    require_function(function)
     with along(inputs, vectors) as motion:
         motion.meet(loss, "loss")
         with ti.ad.Tape(loss, clear_gradients=False):
@@ -40,7 +41,7 @@ def jvp(
     function: Callable[..., Any], *args: Any, outputs: Sequence[Any], inputs: Sequence[Any], vectors: Sequence[Any]
 ) -> list[Any]:
     """The Jacobian of the `outputs` in the `inputs`, times `vectors`. Fields are left as they were."""
-    _require_function(function)
+    require_function(function)
     with along(inputs, vectors, with_gradients=False) as motion:
         function(*args)
         return [motion.tangent(memory) for memory in outputs]
@@ -204,7 +205,7 @@ class Motion:
         stores = self._stores(memory, "an output")
         for store in stores:
             self._meet(store, is_written=False)
-        return np.stack([twins.read_all(twin_of(store)) for store in stores], axis=-1).reshape(_shape(memory))
+        return np.stack([twin_of(store).contents() for store in stores], axis=-1).reshape(_shape(memory))
 
     def _stores(self, memory: Any, title: str) -> list[HostStore]:
         if isinstance(memory, HostStore):
@@ -246,8 +247,3 @@ def _moving_members(memory: Any) -> list[str]:
         )
 
     return [key for key in memory.keys if moves(memory.get_member_field(key))]
-
-
-def _require_function(function: Any) -> None:
-    if not callable(function):
-        raise OptionError(f"{function!r} is not a function.", calling_line(), "Pass the function, with no call.")

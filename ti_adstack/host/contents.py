@@ -17,7 +17,7 @@ def export(memory: Any, values: np.ndarray) -> None:
     """From a scalar field, or any ndarray."""
     if isinstance(memory, ti.Field):
         _unobserved("tensor_to_ext_arr")(memory, values)
-    elif isinstance(memory, ti.ScalarNdarray):
+    elif not memory.element_shape:
         _unobserved("ndarray_to_ext_arr")(memory, values)
     else:
         _unobserved("ndarray_matrix_to_ext_arr")(memory, values, 1, len(memory.element_shape) == 1)

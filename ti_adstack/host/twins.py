@@ -102,7 +102,7 @@ class Twins:
 
 
 class _TwinNdarray(arrays.OwnNdarray):
-    """Only generated kernels and copies use it, and they ask nothing of it but its memory and its shapes."""
+    """Of any element type, although its class is that of scalars."""
 
     def __init__(self, like: Any) -> None:
         dtype, element, shape = like.dtype, list(like.element_shape), tuple(like.shape)
@@ -182,27 +182,9 @@ def _accessors(store: HostStore, box: Box) -> tuple[Any, list[int]]:
     return store.buffer.handle.snode, shifted + [0] * (core.get_max_num_indices() - len(index))
 
 
-def read_all(store: HostStore) -> np.ndarray:
-    """Of dense memory, as is `write_all`."""
-    if _is_in_reach(store):
-        return store.read(store.whole)
-    values = np.empty([end for _, end in store.whole], store.buffer.type.numpy)
-    _move(store, values, True)
-    return values
-
-
 def write_all(store: HostStore, values: np.ndarray) -> None:
-    if _is_in_reach(store):
-        store.write(store.whole, values)
-    else:
-        _move(store, np.ascontiguousarray(values, store.buffer.type.numpy), False)
-
-
-def _is_in_reach(store: HostStore) -> bool:
-    return store.view is not None or bool(store.array and store.array.is_external)
-
-
-def _move(store: HostStore, values: np.ndarray, is_reading: bool) -> None:
-    packed = Span(values.reshape(-1), values.ctypes.data)
-    copies.transfer(store.buffer, store.array, store.whole, packed, not is_reading)()
-    ti.sync()
+    """To dense memory."""
+    if store.view is not None or store.is_external:
+        return store.write(store.whole, values)
+    packed = np.ascontiguousarray(values, store.buffer.type.numpy).reshape(-1)
+    copies.transfer(store.buffer, store.array, store.whole, Span(packed, packed.ctypes.data), restoring=True)()

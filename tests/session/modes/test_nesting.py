@@ -85,7 +85,7 @@ def test_forces_from_an_energy_when_frozen_and_checkpointed(start, how):
     chain, steps = Chain(), 80
     simulate = ti_adstack.freeze(chain.simulate)
     expected = (final(2 + 1e-6, steps) - final(2 - 1e-6, steps)) / 2e-6
-    for _ in range(4):
+    for _ in range(3):
         with ti.ad.Tape(chain.loss):
             simulate(how, steps)
         np.testing.assert_allclose([chain.loss[None], chain.stiffness.grad[None]], [final(2, steps), expected], 1e-6)

@@ -12,7 +12,7 @@ from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.modes.mode import too_deep
 from ti_adstack.session.modes.nesting import NestedMode
 from ti_adstack.session.modes.refusals import can_nest, refusal
-from ti_adstack.session.modes.tangents import TangentMode, Watcher
+from ti_adstack.session.modes.tangents import Keeper, TangentMode
 from ti_adstack.session.python.follower import close_floats
 from ti_adstack.session.session import Session
 
@@ -48,8 +48,8 @@ class ModeSwitch(Session):
                 self.detach()
 
     @contextlib.contextmanager
-    def with_tangents(self, watcher: Watcher) -> Iterator[TangentMode]:
-        """Forward mode with every tangent in a twin. The watcher is to clear them."""
+    def with_tangents(self, keeper: Keeper) -> Iterator[TangentMode]:
+        """Forward mode with every tangent in a twin. The keeper is to clear them."""
         state.config()
         self.attach()
         if self.script:
@@ -58,7 +58,7 @@ class ModeSwitch(Session):
             raise AdstackError("this cannot be called inside a Tape or FwdMode.", calling_line(), "Close that first.")
         self.note_gradients()
         mode = self._tangent_mode(uses_duals=False)
-        mode.begin(None, watcher)
+        mode.begin(None, keeper)
         self.mode = self.registry.modes["last"] = mode
         leftovers, self.registry.leftovers = self.registry.leftovers, Leftovers()
         try:

@@ -34,7 +34,9 @@ from ti_adstack.tape.steps import Step
 _IN_A_BLOCK = "Give every field on the way needs_grad=True, and keep the values out of Python."
 
 
-class Watcher(Protocol):
+class Keeper(Protocol):
+    """Looks after memory before it is used."""
+
     def before_launch(self, launch: Launch) -> None:
         """Of launches that take no array, it may be shown only one for each model."""
 
@@ -50,9 +52,9 @@ class TangentMode(Mode):
         self.movers = Movers()
         self.begin(None, None)
 
-    def begin(self, manager: Any, watcher: Watcher | None) -> None:
+    def begin(self, manager: Any, keeper: Keeper | None) -> None:
         """`manager` is the `ti.ad.FwdMode`, if there is one. With neither, it lets go of the last stretch."""
-        self._manager, self._watcher = manager, watcher
+        self._manager, self._keeper = manager, keeper
         self.stores = Stores(self.registry.device, self.registry.stores)
         self._unfolded: dict[Launch, None] = {}  # those that have run, and are not yet in the covers
         self._touched, self._written = Covers(), Covers()
@@ -131,8 +133,8 @@ class TangentMode(Mode):
             require_plain([runtime.target_tape, self._manager], floats_among(launch, args))
         if routed not in self._unfolded:
             self._unfolded[routed] = None
-            if self._watcher:
-                self._watcher.before_launch(routed)
+            if self._keeper:
+                self._keeper.before_launch(routed)
         is_plain = not model.lowered.returned or is_constant or runtime.target_tape is not None or not self._manager
         if is_plain or not returns_from(model, lambda buffer: bool(self.home(buffer))):
             return routed
@@ -151,9 +153,9 @@ class TangentMode(Mode):
             self._batches[key] = launches, routed, dict.fromkeys(routed), list(samples.values()), command
         _, routed, distinct, shown, command = self._batches[key]
         self._unfolded |= distinct
-        for launch in shown if self._watcher else ():
-            assert self._watcher
-            self._watcher.before_launch(launch)
+        for launch in shown if self._keeper else ():
+            assert self._keeper
+            self._keeper.before_launch(launch)
         return routed, command
 
     def route_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Command | None:
@@ -168,8 +170,8 @@ class TangentMode(Mode):
             reason = f"`{launch.instance.name}` is left to Taichi's own autodiff, which has no second derivatives."
             raise UnsupportedError(reason, calling_line(), "Call this after the `with` block.")
         routed = self._derived(launch, again=True)
-        if self._watcher:
-            self._watcher.before_launch(routed)
+        if self._keeper:
+            self._keeper.before_launch(routed)
         bare.run_adjoint(routed, args, self.registry, self._session.log, self._is_descending())
 
     def _routed(self, launch: Launch) -> Launch:
@@ -265,8 +267,8 @@ class TangentMode(Mode):
     def before_write(self, element: Element, value: Any, write: Command) -> None:
         """As under a Tape, what is written before any launch has touched it is an input, and keeps its tangent."""
         require_plain([self.registry.runtime.target_tape, self._manager], [value])
-        if self._watcher:
-            self._watcher.before_write(element)
+        if self._keeper:
+            self._keeper.before_write(element)
         self._fold()
         store = self.stores.get(element.key)
         tangent = store and self.tangent_store(store)
