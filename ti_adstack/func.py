@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ti_adstack.host import hooks
-from ti_adstack.host.function_derivatives import Argnums, FunctionDerivative, allow_in_kernels, detached, user_kernel
+from ti_adstack.host.function_derivatives import Argnums, allow_in_kernels, derivative_of, detached, user_kernel
 from ti_adstack.session.dispatch import dispatcher
 
 __all__ = ["detach", "grad", "hessian", "jacobian", "value_and_grad"]
@@ -16,17 +16,17 @@ __all__ = ["detach", "grad", "hessian", "jacobian", "value_and_grad"]
 
 def grad(function: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """The gradient of a function that returns one float. It has the shape of the argument."""
-    return FunctionDerivative(function, argnums, _claim_kernel, of_scalar=True)
+    return derivative_of(function, argnums, _claim_kernel, of_scalar=True)
 
 
 def value_and_grad(function: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """The function's value, and its gradient."""
-    return FunctionDerivative(function, argnums, _claim_kernel, of_scalar=True, with_value=True)
+    return derivative_of(function, argnums, _claim_kernel, of_scalar=True, with_value=True)
 
 
 def jacobian(function: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """A matrix with a row for each component of the result, and a column for each component of the argument."""
-    return FunctionDerivative(function, argnums, _claim_kernel)
+    return derivative_of(function, argnums, _claim_kernel)
 
 
 def hessian(function: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:

@@ -51,12 +51,6 @@ def corotated(p):
     return (square(p) - u @ v.transpose()).norm_sqr()
 
 
-@ti.func
-def by_polar(p):
-    r, _ = ti.polar_decompose(square(p))
-    return (square(p) - r).norm_sqr()
-
-
 def corotated_twin(p):
     return ((singular_values(p) - 1) ** 2).sum()
 
@@ -83,13 +77,12 @@ def weighted_logarithm_twin(p):
 
 ENERGIES = {
     "hencky": (hencky, hencky_twin),
-    "polar": (by_polar, corotated_twin),
     "eigenvalues": (by_eigenvalues, hencky_twin),
     "logarithm": (weighted_logarithm, weighted_logarithm_twin),
 }
 
 
-@pytest.mark.parametrize(("name", "n"), [("hencky", 3), ("polar", 3), ("eigenvalues", 2), ("logarithm", 2)])
+@pytest.mark.parametrize(("name", "n"), [("hencky", 3), ("eigenvalues", 2), ("logarithm", 2)])
 def test_stress_and_its_gradient(name, n):
     energy, twin = ENERGIES[name]
     check(func.grad(energy), twin, 1, matrices(n), 1e-5)

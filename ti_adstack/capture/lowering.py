@@ -273,7 +273,8 @@ class _Lowering(Expressions):
         b, before = self.b, self.pack(node.inputs)
         inputs = [value for value in before if value.type.is_float]
         returned: dict[trace.Variable, Scalars] = {}
-        if changed := self.outer(node.body.assigned):
+        # The outputs are there already if this is the test of a `while` loop.
+        if changed := [variable for variable in self.outer(node.body.assigned) if variable not in node.outputs]:
             name = f"`{changed[0].name}`" if changed[0].name else "an argument"
             reason = f"the function that is differentiated here changes {name}, which is passed by reference."
             raise UnsupportedError(reason, node.where, "Take ti.template() off that parameter.")

@@ -3,12 +3,12 @@
 Taichi sees a plain call, and locals that hold zeros. Only our trace says that those are derivatives.
 """
 
-import copy
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import taichi as ti
 from taichi._lib import core
@@ -42,49 +42,53 @@ def allow_in_kernels(*functions: Callable[..., Any]) -> None:
         vars(function).update(_is_taichi_function=True, func=SimpleNamespace(has_print=False))
 
 
-class FunctionDerivative:
-    _is_taichi_function = True  # a kernel may call it
-    _data_oriented = True  # and keep it in a local
+def derivative_of(
+    function: Callable[..., Any],
+    argnums: Argnums,
+    claim_kernel: Callable[[], None],
+    of_scalar: bool = False,
+    with_value: bool = False,
+) -> Callable[..., Any]:
+    """A plain function, so that it serves as a method, a template argument or the operand of `ti.static`."""
+    positions = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not callable(function) or hasattr(function, "_primal"):
+        raise _bad_option(f"{_name(function)} is not a Taichi function.", "Write func.grad(f)(x), for a ti.func f.")
+    if not positions or any(type(k) is not int or k < 0 for k in positions) or len({*positions}) < len(positions):
+        raise _bad_option(f"argnums={argnums!r} is not a position or a tuple of different ones.", "Count from 0.")
+    inner = getattr(function, "func", None)
+    takes_self = getattr(inner, "classfunc", False) and not inspect.ismethod(function)
+    call = _Derivative(function, positions, not isinstance(argnums, tuple), of_scalar, with_value)
+    details = SimpleNamespace(has_print=False, classfunc=takes_self)
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        argnums: Argnums,
-        claim_kernel: Callable[[], None],
-        of_scalar: bool = False,
-        with_value: bool = False,
-    ) -> None:
-        positions = argnums if isinstance(argnums, tuple) else (argnums,)
-        if not callable(function) or hasattr(function, "_primal"):
-            raise _bad_option(f"{_name(function)} is not a Taichi function.", "Write func.grad(f)(x), for a ti.func f.")
-        if not positions or any(type(k) is not int or k < 0 for k in positions) or len({*positions}) < len(positions):
-            raise _bad_option(f"argnums={argnums!r} is not a position or a tuple of different ones.", "Count from 0.")
-        self._function, self._positions, self._is_single = function, positions, not isinstance(argnums, tuple)
-        self._claim_kernel, self._of_scalar, self._with_value = claim_kernel, of_scalar, with_value
-        self.__name__ = getattr(function, "__name__", "function")
+    def derivative(*args: Any, **keywords: Any) -> Any:
+        recorder = _begin(claim_kernel)
+        result = call.build(recorder, args[: int(takes_self)], args[int(takes_self) :], keywords)
+        details.has_print = getattr(inner, "has_print", False)
+        _keep_from_taichi(recorder)
+        return result
 
-    @property
-    def func(self) -> Any:
-        """Taichi asks this whether the function prints."""
-        return SimpleNamespace(has_print=getattr(getattr(self._function, "func", None), "has_print", False))
+    derivative.__name__ = getattr(function, "__name__", "function")
+    # Taichi lets a local hold whatever is data-oriented.
+    vars(derivative).update(_is_taichi_function=True, _data_oriented=True, func=details)
+    return derivative
 
-    def __get__(self, owner: Any, kind: Any = None) -> "FunctionDerivative":
-        """In a class, it is a method if its function is. Positions are then counted after `self`."""
-        bound = copy.copy(self)
-        if hasattr(self._function, "__get__"):
-            bound._function = self._function.__get__(owner, kind)
-        return bound
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        recorder = _begin(self._claim_kernel)
+class _Derivative(NamedTuple):
+    function: Callable[..., Any]
+    positions: tuple[int, ...]
+    is_single: bool  # as against a tuple of derivatives
+    of_scalar: bool
+    with_value: bool
+
+    def build(self, recorder: Recorder | None, owner: tuple, args: tuple, keywords: dict[str, Any]) -> Any:
         given = list(args)
-        for position in self._positions:
+        for position in self.positions:
             given[position] = self._argument(args, position)
-        inputs = given[self._positions[0]] if self._is_single else tuple(given[k] for k in self._positions)
+        inputs = given[self.positions[0]] if self.is_single else tuple(given[k] for k in self.positions)
         body = trace.Body()
         if recorder:
             recorder.open.append((None, body))
-        result = self._checked(self._function(*given, **keywords))
+        result = self._checked(self.function(*owner, *given, **keywords))
         if recorder:
             recorder.close()
         slopes = _mapped(result, lambda y: _mapped(inputs, lambda x: _zeros_for(y, x)))
@@ -93,23 +97,22 @@ class FunctionDerivative:
             rows = [[next(blocks) for _ in xs] for _ in ys]
             nodes = [[recorder.node(leaf.ptr) for leaf in leaves] for leaves in (xs, ys, *rows)]
             recorder.emit(trace.Jacobian(nodes[0], body, nodes[1], nodes[2:]))
-        _keep_from_taichi(recorder)
-        return (result, slopes) if self._with_value else slopes
+        return (result, slopes) if self.with_value else slopes
 
     def _argument(self, args: tuple, position: int) -> Any:
         """A copy, so that the derivative is for this argument alone, whatever else holds the same value."""
         if position >= len(args):
-            raise MisuseError(f"argnums has {position}, and {_name(self)} is given {len(args)} positional arguments.")
-        value = _copied(args[position], f"argument {position} of {_name(self)}")
+            raise MisuseError(f"argnums has {position}, and {_name(self.function)} has no argument in that position.")
+        value = _copied(args[position], f"argument {position} of {_name(self.function)}")
         if not any(map(_is_float, _leaves(value))):
-            reason = f"argument {position} of {_name(self)} holds no float, so there is no derivative for it."
+            reason = f"argument {position} of {_name(self.function)} holds no float, so there is no derivative for it."
             raise MisuseError(reason, fix="Pass a float, or name another argument with argnums=.")
         return value
 
     def _checked(self, returned: Any) -> Any:
-        result = _copied(returned, f"the result of {_name(self)}")
-        if self._of_scalar and not (isinstance(result, Expr) and _is_float(result) and not result.is_tensor()):
-            reason = f"{_name(self)} does not return one float, so it has no gradient."
+        result = _copied(returned, f"the result of {_name(self.function)}")
+        if self.of_scalar and not (isinstance(result, Expr) and _is_float(result) and not result.is_tensor()):
+            reason = f"{_name(self.function)} does not return one float, so it has no gradient."
             raise MisuseError(reason, fix="Use func.jacobian for a vector, a matrix, a struct or a tuple.")
         return result
 

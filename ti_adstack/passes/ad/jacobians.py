@@ -11,8 +11,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Region, Space, Value, const, free_values, i32
-from ti_adstack.ir.ops import Accumulate, Custom, Jacobian, Load, Random
+from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Region, Space, Value, const, free_values, i32
+from ti_adstack.ir.operators import Operator
+from ti_adstack.ir.ops import Accumulate, Custom, If, Jacobian, Load, Loop, Random
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.ad.forward.decompositions import count_splits
 from ti_adstack.passes.ad.forward.state import Direction
@@ -26,6 +27,8 @@ from ti_adstack.passes.spectral.factors import Factors, is_decomposition
 from ti_adstack.passes.spectral.splitting import split_repeated_values
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
+_POLYNOMIAL = (Operator.ADD, Operator.SUB, Operator.MUL, Operator.NEG)
+_CHOICES = (Operator.SELECT, Operator.MIN, Operator.MAX)
 _MOST_UNROLLED = 2000  # tangents; past this, compiling them would take longer than a loop is worth
 
 
@@ -112,7 +115,9 @@ class _Function:
         plans = plan_loops(activity, Intervals(Affine(program)), "auto", again=True)
         if any(plan.history for plan in plans.values()):
             return None
-        return differentiate(program, activity, plans, {}, has_f64=False, again=True)
+        adjoint = differentiate(program, activity, plans, {}, has_f64=False, again=True)
+        chooses = any(isinstance(op, (If, Loop)) or op.operator in _CHOICES for op in activity.ops)
+        return adjoint if chooses else _Unguarded(self.inputs).run(adjoint)
 
     def _linearised(self) -> Program:
         """It has the same adjoint, by way of the decompositions' tangents, which alone can be differentiated again."""
@@ -162,6 +167,25 @@ class _Function:
         directions = [Direction({loaded[x]: t for x, t in motion.items() if x in loaded}) for motion in motions]
         held = {value: b.load(x, (), detached=True) for x, value in loaded.items()}
         return inline_with_tangents(b, region, [], directions, held, again=not self.is_spent)
+
+
+class _Unguarded(Rewriter):
+    """Turns `scale` into a plain product where the slope is a polynomial in the inputs.
+
+    That is finite unless an input is not, and only a function that chooses between values can ignore such an input.
+    """
+
+    def __init__(self, inputs: Sequence[Buffer]) -> None:
+        super().__init__()
+        self.inputs, self.polynomials = inputs, set[Value]()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        are_known = [arg in self.polynomials or isinstance(arg, Const) for arg in op.args]
+        if op.buffer in self.inputs or (op.operator in _POLYNOMIAL and all(are_known)):
+            self.polynomials.update(op.results)
+        elif op.operator is Operator.SCALE and op.args[1] in self.polynomials:
+            return [self.b.mul(*self.map(op.args))]
+        return self.copy(op)
 
 
 class _CopyBack(Rewriter):

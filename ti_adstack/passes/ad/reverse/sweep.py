@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from ti_adstack.ir import recipes
 from ti_adstack.ir.formulas import Formula, is_finite, vector, where
 from ti_adstack.ir.nodes import Op, Program, Region, Value, const
+from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Custom, Fault, If, KnownRule, Loop, Parallel
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.ad.forward.custom import apply_rule
@@ -97,6 +98,8 @@ class _Sweep(Sweep):
             task, args = (*self.activity.around[op], op)[0], self.primal.map(op.args)
             return [] if self.probing else memory.backward(self.b, op, task, args, seeds, self.again, self.annexes)
         values, seed = self.primal.map([*op.args, *op.results]), rules.Differential(self.b, next(filter(None, seeds)))
+        if op.operator is Operator.MUL and op.args[0] is op.args[1]:  # one term for a square, in place of two
+            return [(op.args[0], rules.apply(op, 0, rules.Differential(self.b, (seed + seed).value), values))]
         return [
             (operand, rules.apply(op, position, seed, values))
             for position, operand in rules.differentiable_operands(op)
