@@ -9,6 +9,8 @@ from .settings import FORWARD
 
 # Taichi never frees a compiled kernel.
 CHECKS_PER_PROCESS = 500
+# Each check with tangents makes fields for them, and a Taichi program has room for 1,024 nodes.
+HIGHER_CHECKS_PER_PROCESS = 30
 STARTUP_SECONDS = 120
 
 
@@ -47,7 +49,7 @@ class Worker:
 
     def _exchange(self, path, setting_names):
         """Stops at the first crash or hang."""
-        if self._checks >= CHECKS_PER_PROCESS:
+        if self._checks >= (CHECKS_PER_PROCESS if self._check is check else HIGHER_CHECKS_PER_PROCESS):
             self.close()
         if self._process is None:
             self._start()
