@@ -1,13 +1,15 @@
 """Checks the tangents and a Hessian-vector product of one case, against differences of the oracle's exact results."""
 
-import dataclasses
+import itertools
 import re
+from unittest import mock
 
 import numpy as np
 import taichi as ti
 
 from . import oracle, runner
 from .case import State, array_specs, import_case, initial_state
+from .oracle.mock import Array
 from .runner import Outcome
 from .settings import SETTINGS
 
@@ -22,7 +24,7 @@ def check(pool, path, setting_names):
     start = initial_state(module)
     motion = _motion(source, module.SEED, start)
     try:
-        expected, slopes = oracle.evaluate(source, start), _slopes(source, start, motion)
+        expected, slopes = _slopes(source, start, motion)
     except oracle.Discard as reason:
         yield Outcome("discarded", kind=str(reason))
         return
@@ -42,20 +44,35 @@ def _motion(source, seed, start):
 
 
 def _slopes(source, start, motion):
-    """How the final values and the gradients change along the motion."""
+    """The oracle's results, and how the final values and the gradients change along the motion."""
+
+    store, held = Array._store, []
 
     def at(step):
-        values = {name: x + step * motion[name] if name in motion else x for name, x in start.values.items()}
-        return dataclasses.asdict(oracle.evaluate(source, State(values, start.grads)).end)
+        """No derivative passes through an array with no gradient, so it gets what it got at the start."""
+        writes = itertools.count()
 
-    ends, slopes = {k: at(k * STEP) for k in (-2, -1, 1, 2)}, State({}, {})
+        def hold(array, index, value):
+            if not array.spec.grad and not array.spec.ints_below:
+                if step == 0:
+                    held.append(value)
+                elif (position := next(writes)) < len(held):
+                    value = held[position]
+            store(array, index, value)
+
+        values = {name: x + step * motion[name] if name in motion else x for name, x in start.values.items()}
+        with mock.patch.object(Array, "_store", hold):
+            return oracle.evaluate(source, State(values, start.grads))
+
+    expected, slopes = at(0), State({}, {})
+    ends = {k: vars(at(k * STEP).end) for k in (-2, -1, 1, 2)}
     for part, found in vars(slopes).items():
         for name in start.grads:
             near, far = ((ends[k][part][name] - ends[-k][part][name]) / (2 * k * STEP) for k in (1, 2))
             if np.abs(near - far).max() > SMOOTHNESS * max(1, np.abs(near).max()):
                 raise oracle.Discard("kink")
             found[name] = (4 * near - far) / 3
-    return slopes
+    return expected, slopes
 
 
 @ti.kernel
