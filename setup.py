@@ -8,6 +8,7 @@ where setuptools and ``ziglang==0.9.1`` are installed::
 """
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -58,23 +59,26 @@ COMPILE_FLAGS = [
 TARGET_ATTRIBUTES = re.compile(r' "(?:target-cpu|target-features|tune-cpu|min-legal-vector-width)"="[^"]*"')
 
 
-def compile_bitcode(arguments: list[str], output: Path) -> None:
-    emit_text = [*CLANG, *COMPILE_FLAGS, "-S", "-emit-llvm", *arguments, "-o", "-"]
+def compile_bitcode(arguments: list[str], output: Path, triple: str | None) -> None:
+    target = [NEUTRAL_TARGET] if NEUTRAL_TARGET in arguments else [f"--target={triple}"] if triple else []
+    emit_text = [*CLANG, *COMPILE_FLAGS, *target, "-S", "-emit-llvm", *arguments, "-o", "-"]
     text = subprocess.check_output(emit_text, text=True)
     assemble = [*CLANG, "-x", "ir", "-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-", "-o", str(output)]
-    if NEUTRAL_TARGET in arguments:
-        assemble.append(NEUTRAL_TARGET)
-    subprocess.run(assemble, input=TARGET_ATTRIBUTES.sub("", text), text=True, check=True)
+    subprocess.run([*assemble, *target], input=TARGET_ATTRIBUTES.sub("", text), text=True, check=True)
 
 
 class BuildBitcode(Command):
     description = "compile csrc/ to LLVM bitcode"
-    user_options: ClassVar = [("inplace", "i", "write into the source tree")]
+    user_options: ClassVar = [
+        ("inplace", "i", "write into the source tree"),
+        ("triple=", None, "the platform to build for, if not this one"),
+    ]
     boolean_options: ClassVar = ["inplace"]
 
     def initialize_options(self) -> None:
         self.build_lib = None
         self.inplace = False
+        self.triple = None
         self.editable_mode = False
 
     def finalize_options(self) -> None:
@@ -84,7 +88,7 @@ class BuildBitcode(Command):
         folder = BITCODE if self.inplace or self.editable_mode else self.build_lib / BITCODE
         folder.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor(os.cpu_count()) as workers:
-            list(workers.map(compile_bitcode, MODULES.values(), [folder / f"{name}.bc" for name in MODULES]))
+            list(workers.map(lambda name: compile_bitcode(MODULES[name], folder / f"{name}.bc", self.triple), MODULES))
 
     def get_source_files(self) -> list[str]:
         return [str(path) for path in sorted(SOURCES.glob("*.*"))]
@@ -110,7 +114,7 @@ class PlatformWheel(bdist_wheel):
     """The bitcode belongs to one architecture, but to no version of Python."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", super().get_tag()[2].replace("universal2", platform.machine())
 
 
 setup(
