@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -98,6 +100,23 @@ def test_half_conversions(cpu, element, dtype, call):
     narrow = np.empty(len(x), np.float16)
     call(compile_map(element, "half", f"fptrunc {element} %x to half"), len(x), narrow, x)
     np.testing.assert_array_equal(narrow, x.astype(np.float16))
+
+
+def test_a_frame_of_many_pages(call):
+    """Windows grows a stack one page at a time, so the function must call the system's probe."""
+    text = """
+        define void @far(i64* %out, i64 %index) {
+          %frame = alloca i64, i32 40000, align 64
+          %cell = getelementptr i64, i64* %frame, i64 %index
+          store volatile i64 7, i64* %cell
+          %kept = load volatile i64, i64* %cell
+          store i64 %kept, i64* %out
+          ret void
+        }"""
+    out = np.zeros(1, np.int64)
+    with ThreadPoolExecutor(1) as fresh_stack:
+        fresh_stack.submit(call, jit.compile_module(text, "far"), out, 0).result()
+    assert out[0] == 7
 
 
 def test_corrupt_object_is_recompiled(cache_folder, call):

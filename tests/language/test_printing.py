@@ -1,6 +1,7 @@
 """`print` in a forward pass that we compile."""
 
 import ctypes
+import sys
 
 import pytest
 import taichi as ti
@@ -16,8 +17,8 @@ pytestmark = pytest.mark.cpu_only
 def printed(capfd):
     def read():
         ti.sync()
-        ctypes.CDLL(None).fflush(None)
-        return capfd.readouterr().out
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
+        return capfd.readouterr().out.replace("\r\n", "\n")
 
     return read
 

@@ -11,7 +11,7 @@ from ti_adstack.memory.spans import allocate_on_host
 from ti_adstack.options import parse_size
 
 SCRIPT = """
-import resource
+import sys
 
 ti_adstack.install({options})
 ti.init(arch=ti.cpu, offline_cache=False, unrolling_limit=0, cpu_max_num_threads=2)
@@ -26,7 +26,9 @@ def kernel(n: ti.i32):
 {body}
         y[i] = v
 
-resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30,) * 2)
+if sys.platform == "linux":
+    import resource
+    resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30,) * 2)
 try:
     {call}
 except ti_adstack.AdstackError as error:
