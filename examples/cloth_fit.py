@@ -2,6 +2,7 @@
 
 Each time step is backward Euler: it minimises one energy by Newton's method, with the matrix from `ti_adstack.hessian`.
 `ti_adstack.implicit` then differentiates the step from that same energy, whatever the solver did.
+The picture needs Pillow.
 """
 
 import argparse
@@ -135,7 +136,7 @@ def main():
         print(f"stiffness {np.exp(log_stiffness).round(3)}: loss {loss:.3e}")
         return loss / first_loss, gradient / first_loss
 
-    found = minimize(objective, GUESS, jac=True, method="L-BFGS-B", bounds=[(-2, 6)] * 2, tol=1e-7).x
+    found = minimize(objective, GUESS, jac=True, method="L-BFGS-B", bounds=[(-2, 6)] * 2, tol=1e-6).x
     draw({"first guess": guessed, "fitted": cloth.simulate(found)[0]}, observed, cloth.side, options.out)
     error = np.abs(np.exp(found - TRUE) - 1).max()
     print(f"true stiffness {np.exp(TRUE).round(3)}, relative error: {error:.1e}")

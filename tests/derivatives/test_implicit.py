@@ -1,5 +1,7 @@
 """`implicit`, against finite differences through Newton's method in numpy."""
 
+import types
+
 import numpy as np
 import pytest
 import taichi as ti
@@ -7,8 +9,9 @@ from differences import central_differences
 from scipy.sparse.linalg import LinearOperator, spsolve
 
 import ti_adstack
-from ti_adstack import AdstackWarning, limits
+from ti_adstack import AdstackWarning
 from ti_adstack.derivatives.implicit import systems
+from ti_adstack.derivatives.sparse import graph
 from ti_adstack.errors import OptionError, SingularError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
@@ -109,11 +112,18 @@ def test_steps_in_place(chain, form):
     np.testing.assert_allclose(got, expected(3), atol=1e-7)
 
 
-def test_a_solver_may_use_a_tape_and_a_hessian_of_its_own(chain):
+@pytest.mark.parametrize("has_tape", [True, False])
+def test_a_solver_may_take_gradients_and_hessians_of_its_own(chain, has_tape):
     def solve():
         for _ in range(6):
-            with ti.ad.Tape(chain.energy):
+            if has_tape:
+                with ti.ad.Tape(chain.energy):
+                    chain.potential()
+            else:
+                chain.x.grad.fill(0)
+                chain.energy.grad[None] = 1
                 chain.potential()
+                chain.potential.grad()
             matrix = ti_adstack.hessian(chain.potential, loss=chain.energy, inputs=[chain.x])
             chain.x.from_numpy(chain.x.to_numpy() - spsolve(matrix, chain.x.grad.to_numpy()))
 
@@ -179,16 +189,11 @@ def test_a_dense_system_is_solved_with_no_matrix(chain, monkeypatch):
         assert isinstance(operator, LinearOperator)
         return np.linalg.solve(operator @ np.eye(N), right)
 
-    monkeypatch.setattr(limits, "MAX_DENSE_ENTRIES", 4)
-    monkeypatch.setattr(limits, "MAX_ENTRIES_PER_ELEMENT", 1)
-    monkeypatch.setattr(
-        "ti_adstack.launch.blocks.limits", type("Limits", (), {**vars(limits), "MAX_DENSE_ENTRIES": 999})
-    )
+    monkeypatch.setattr(graph, "limits", types.SimpleNamespace(MAX_DENSE_ENTRIES=4, MAX_ENTRIES_PER_ELEMENT=0))
     x = np.linalg.solve(np.eye(N) + 1, LOADS)
     for given in (None, solver):
-        block = ti_adstack.implicit
         got = chain.gradient(
-            lambda given=given, block=block: block(residual, unknowns=[chain.x], residuals=[chain.r], solver=given),
+            lambda given=given: ti_adstack.implicit(residual, unknowns=[chain.x], residuals=[chain.r], solver=given),
             lambda: chain.x.from_numpy(x),
         )
         np.testing.assert_allclose(got, np.r_[np.zeros(N), np.linalg.solve(np.eye(N) + 1, np.cos(x))], atol=1e-9)

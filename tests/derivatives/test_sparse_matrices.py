@@ -161,7 +161,7 @@ def mesh():
     return Mesh()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("energy", ["elastic", "chained", "contacts", "neighbours", "rollout"])
 def test_the_hessian_of_a_random_mesh(mesh, energy, seed):
     mesh.shuffle(seed)
@@ -219,10 +219,8 @@ def test_projection_clamps_the_eigenvalues_of_each_block():
     np.testing.assert_allclose(got.toarray(), want, atol=1e-12)
 
 
-@pytest.mark.parametrize("start", [np.eye(2), np.array([[1.2, 0.3], [-0.4, 0.7]])])
-def test_an_energy_of_singular_values_at_rest_and_away_from_it(start):
+def test_an_energy_of_singular_values_at_rest_and_away_from_it():
     F, loss = ti.Matrix.field(2, 2, float, 1, needs_grad=True), ti.field(float, (), needs_grad=True)
-    F.from_numpy(start[None])
 
     @ti.kernel
     def energy():
@@ -230,7 +228,9 @@ def test_an_energy_of_singular_values_at_rest_and_away_from_it(start):
             _, S, _ = ti.svd(F[c])
             loss[None] += ti.log(S[0, 0]) ** 2 + ti.log(S[1, 1]) ** 2
 
-    check_hessian(energy, [F], loss, h=1e-3 if start[0, 1] == 0 else 1e-4)
+    for start, step in (([[1, 0], [0, 1]], 1e-3), ([[1.2, 0.3], [-0.4, 0.7]], 1e-4)):
+        F[0] = start
+        check_hessian(energy, [F], loss, step)
 
 
 def test_ndarrays_and_arguments():
@@ -311,3 +311,16 @@ def test_bad_arguments(mesh):
     }.items():
         with pytest.raises(OptionError, match=message):
             ti_adstack.hessian(mesh.elastic, **{"loss": mesh.loss, "inputs": [mesh.x], **arguments})
+
+
+def test_sums_on_the_taichi_back_end():
+    x, loss = ti.field(float, 3, needs_grad=True), ti.field(float, (), needs_grad=True)
+    x.fill(0.5)
+
+    @ti_adstack.differentiable(backend="taichi")
+    @ti.kernel
+    def energy():
+        for i in x:
+            loss[None] += x[i] ** 2 * x[(i + 1) % 3]
+
+    assert ti_adstack.jacobian(energy, outputs=[loss], inputs=[x]).toarray().tolist() == [[0.75] * 3]

@@ -10,7 +10,7 @@ import numpy as np
 from ti_adstack import limits
 from ti_adstack.compile import notices
 from ti_adstack.compile.model import Model
-from ti_adstack.compile.runnable import Runnable
+from ti_adstack.compile.runnable import Runnable, runs_on_llvm
 from ti_adstack.errors import LimitError, Location, OverwriteError
 from ti_adstack.ir.nodes import Buffer, Const, Program
 from ti_adstack.launch.launch import Launch
@@ -43,7 +43,9 @@ class Compiled:
 
     @functools.cached_property
     def slopes(self) -> Runnable:
-        return self._runnable(self.programs.slopes, "jacobian")
+        programs, model = self.programs, self._model
+        has_exchange = runs_on_llvm(model.program, model.context) or not any(table.terms for table in self.tables)
+        return self._runnable(programs.slopes if has_exchange else programs.slopes_in_order, "jacobian")
 
     @functools.cached_property
     def curvatures(self) -> Runnable:

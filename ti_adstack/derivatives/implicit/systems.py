@@ -47,7 +47,11 @@ class System(NamedTuple):
             scaling = sparse.diags_array(1 / diagonal)
         method = linalg.cg if self.is_symmetric else linalg.bicgstab
         with np.errstate(all="ignore"):
-            return method(matrix, right, rtol=max(self.epsilon, 1e-11), maxiter=most, M=scaling)[0]
+            return method(matrix, right, rtol=self._tolerance, maxiter=most, M=scaling)[0]
+
+    @property
+    def _tolerance(self) -> float:
+        return max(8 * self.epsilon, 1e-10)
 
     def _by_user(self, solver: Solver, right: np.ndarray) -> np.ndarray:
         answer = solver(self.matrix, right.copy())
@@ -60,10 +64,10 @@ class System(NamedTuple):
     def _by_scipy(self, right: np.ndarray) -> np.ndarray:
         if len(right) > _MOST_DIRECT or not sparse.issparse(self.matrix):
             answer = self.iterate(right, _MOST_ITERATIONS)
-            if self._is_solved(answer, right, max(100 * self.epsilon, 1e-8)):
+            if self._is_solved(answer, right, 100 * self._tolerance):
                 return answer
         if not sparse.issparse(self.matrix):
-            return linalg.lgmres(self.matrix, right, rtol=max(self.epsilon, 1e-11), maxiter=_MOST_ITERATIONS // 10)[0]
+            return linalg.lgmres(self.matrix, right, rtol=self._tolerance, maxiter=_MOST_ITERATIONS // 10)[0]
         try:
             factors = linalg.splu(self.matrix.tocsc(), "MMD_AT_PLUS_A" if self.is_symmetric else "COLAMD")
         except RuntimeError:

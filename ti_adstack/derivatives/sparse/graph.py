@@ -46,7 +46,8 @@ class Graph:
 
     def push(self, tangents: np.ndarray) -> np.ndarray:
         """From those of the inputs, those of all nodes."""
-        values = self._from_inputs @ tangents
+        targets, sources, slopes = self._from_inputs
+        values = np.bincount(targets, _scaled(tangents[sources], slopes), self.size).astype(float, copy=False)
         values[: self.inputs] = tangents
         for targets, sources, slopes in self._levels:
             np.add.at(values, targets, _scaled(values[sources], slopes))
@@ -60,19 +61,15 @@ class Graph:
 
     def pull(self, seeds: np.ndarray) -> np.ndarray:
         """From seeds on the nodes, which it uses up, the adjoints of the inputs."""
-        weights, slopes = self.weigh(seeds), self._from_inputs
-        terms = _scaled(np.repeat(weights, np.diff(slopes.indptr)), slopes.data)
-        return weights[: self.inputs] + np.bincount(slopes.indices, terms, self.inputs)
+        weights, (targets, sources, slopes) = self.weigh(seeds), self._from_inputs
+        return weights[: self.inputs] + np.bincount(sources, _scaled(weights[targets], slopes), self.inputs)
 
     def jacobian(self, nodes: np.ndarray) -> sparse.csr_array:
         """A row for each of these. Each squaring doubles the length of the paths that have been followed."""
         inputs, size = self.inputs, self.size
-        (targets, sources, slopes), own = self._inner, np.arange(inputs)
-        steps = sparse.csr_array(
-            (np.r_[slopes, np.ones(inputs)], (np.r_[targets, own], np.r_[sources, own])), shape=(size, size)
-        )
-        first = self._from_inputs
-        steps = steps + sparse.csr_array((first.data, first.indices, first.indptr), shape=(size, size))
+        own = Edges(np.arange(inputs), np.arange(inputs), np.ones(inputs))
+        targets, sources, slopes = _joined([self._inner, self._from_inputs, own])
+        steps = sparse.csr_array((slopes, (targets, sources)), shape=(size, size))
         rows = steps[nodes]
         while rows.nnz and rows.indices.max() >= inputs:
             rows = self.product(rows, steps)
@@ -96,9 +93,9 @@ class Graph:
         return next((runs.where for runs in self._blocks[::-1] if runs.first_variable <= variable), calling_line())
 
     @functools.cached_property
-    def _from_inputs(self) -> sparse.csr_array:
+    def _from_inputs(self) -> Edges:
         targets, sources, slopes = _edges(self._blocks, 0, self.inputs)
-        return sparse.csr_array((slopes, (self.nodes[targets], sources)), shape=(self.size, self.inputs))
+        return Edges(self.nodes[targets], sources, slopes)
 
     @functools.cached_property
     def _levels(self) -> list[Edges]:
@@ -129,7 +126,11 @@ def _edges(blocks: Sequence[Runs], start: int, end: int) -> Edges:
         if runs.inputs.max() >= start and runs.inputs.min() < end:
             rows, columns, positions = runs.table.outputs.entries
             add(runs, rows, runs.inputs[:, columns], runs.slopes[:, positions])
-    return Edges(*map(np.concatenate, zip(*found, strict=True)))
+    return _joined(found)
+
+
+def _joined(parts: Sequence[Edges]) -> Edges:
+    return Edges(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _scaled(differentials: np.ndarray, slopes: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Notes what a function does to memory, so that each of its launches can be visited in the state that it found."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ti_adstack.memory.parts import Touches
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Copy, restore
 from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.overwrites import Overwrites
 
 
 @dataclasses.dataclass
@@ -26,6 +28,7 @@ class Event:
     launch: Launch | None = None
     args: tuple = ()
     held: Any = None  # whatever else keeps its arrays alive
+    zeroed: HostStore | None = None  # if all that it does is to set this to zero
     in_block: bool = False  # under `grad_replaced` or `no_grad`
     is_ignored: bool = False  # under `no_grad`
     given: Sequence[Copy] = ()  # what its numpy arrays and tensors held, which Python may change unseen
@@ -39,50 +42,47 @@ class Recording:
     def __init__(self, function: Callable[[], Any], stores: Stores, zeroed: Sequence[HostStore] = ()) -> None:
         self.stores = stores
         self.events: list[Event] = []
+        # What is undone must not count as an overwrite, nor as the launch that a later `grad` call belongs to.
+        registry = dispatcher.registry
+        users, registry.overwrites = registry.overwrites, Overwrites()
         try:
             for store in zeroed:
-                self._note(Event(Touches(writes=[(store, store.whole, None)]), calling_line()))
+                self._note(Event(Touches(writes=[(store, store.whole, None)]), calling_line(), zeroed=store))
                 operands.write(store, store.whole, 0.0)
             with dispatcher.watched_by(self):
                 function()
         finally:
+            registry.overwrites = users
             self._rewind(keeps_results=True)
 
     def visit(self) -> Iterator[Event]:
         """Each event, with memory as it found it. The caller may change what the event writes."""
         try:
             for event in self.events:
-                outside = [copy.store.save(copy.box) for copy in event.given]
-                try:
-                    restore(event.given)
+                with _as_given(event):
                     yield event
-                finally:
-                    restore(outside)
                 restore(event.after)
         finally:
             self._rewind(keeps_results=False)
 
     def forget_memory(self) -> None:
-        """Until `run_again`."""
+        """Until `run_again`. Only what Python wrote is kept."""
         for event in self.events:
-            event.before, event.after = (), () if event.launch else event.after
+            event.before, event.after = (), () if event.launch or event.zeroed else event.after
 
     def run_again(self) -> None:
         """The same launches and writes, with no Python, on what memory holds now."""
         try:
-            for event in self._visit_afresh():
-                if event.launch:
-                    dispatcher.untaped_command(event.launch)()
+            for event in self.events:
+                event.before = _saved(event)
+                with _as_given(event):
+                    if event.launch:
+                        dispatcher.untaped_command(event.launch)()
+                if event.zeroed:
+                    operands.write(event.zeroed, event.zeroed.whole, 0.0)
                 restore(event.after)
         finally:
             self._rewind(keeps_results=True)
-
-    def _visit_afresh(self) -> Iterator[Event]:
-        for event in self.events:
-            event.before, outside = _saved(event), [copy.store.save(copy.box) for copy in event.given]
-            restore(event.given)
-            yield event
-            restore(outside)
 
     def _rewind(self, keeps_results: bool) -> None:
         for event in reversed(self.events):
@@ -125,10 +125,21 @@ class Recording:
         return value
 
 
+@contextlib.contextmanager
+def _as_given(event: Event) -> Iterator[None]:
+    outside = [copy.store.save(copy.box) for copy in event.given]
+    try:
+        restore(event.given)
+        yield
+    finally:
+        restore(outside)
+
+
 def _saved(event: Event) -> list[Copy]:
-    snapshot = Snapshot()
+    """The array that `to_numpy` fills is the user's to keep."""
+    snapshot, is_export = Snapshot(), event.launch and event.launch.instance.is_taichis_own
     for store, box, _ in event.touches.writes:
-        if not store.is_destroyed:
+        if not (store.is_destroyed or (is_export and operands.is_external(store))):
             snapshot.save(store, box)
     return snapshot.copies
 

@@ -10,7 +10,7 @@ the counts put it. So a run has the same slot every time, and a branch that is n
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ti_adstack.ir import recipes
@@ -88,6 +88,10 @@ class BlockPrograms:
     def slopes(self) -> Program:
         return self._written_by(_Slopes)
 
+    def slopes_in_order(self) -> Program:
+        """For a back end that has no atomic exchange."""
+        return self._written_by(_SlopesInOrder)
+
     def curvatures(self) -> Program:
         return self._written_by(_Curvatures)
 
@@ -163,9 +167,12 @@ class _Counting(_WithoutRules):
 
             return b.loop(b.min(size, b.sub(count, first)), zeros, iteration)
 
-        results = b.parallel([i32(CHUNKS)], chunk, dataclasses.replace(op, cells=None))
+        results = self.each_chunk(op, chunk)
         self.chunk = i32(0)
         return results
+
+    def each_chunk(self, op: Parallel, chunk: Callable[[Value], list[Value]]) -> list[Value]:
+        return self.b.parallel([i32(CHUNKS)], chunk, dataclasses.replace(op, cells=None))
 
     def written_in(self, op: Op) -> None:
         return None
@@ -212,8 +219,11 @@ class _Slopes(_Counting):
         """The sum so far and this term make a new variable, which the element then holds."""
         assert self.runs[-1]
         b, (table, slot) = self.b, self.runs[-1]
-        earlier = b.atomic(Operator.EXCHANGE, HOLDERS, [cell], self.output_number(output))
+        earlier = self.exchange(cell, self.output_number(output))
         b.store(table.earlier, [slot, i32(table.terms.index(table.block.outputs.index(output)))], earlier)
+
+    def exchange(self, cell: Value, number: Value) -> Value:
+        return self.b.atomic(Operator.EXCHANGE, HOLDERS, [cell], number)
 
     def sum_cell(self, total: Value) -> Value:
         return self.b.add(FIRST_SUM, self.programs.sums.index(total))
@@ -268,3 +278,16 @@ class _Slopes(_Counting):
             if total in self.blocks.values:
                 self.numbers[total] = self.b.load(HOLDERS, [self.sum_cell(total)])
         return results
+
+
+class _SlopesInOrder(_Slopes):
+    def each_chunk(self, op: Parallel, chunk: Callable[[Value], list[Value]]) -> list[Value]:
+        def body(number: Value, *sums: Value) -> list[Value]:
+            return [self.b.add(total, term) for total, term in zip(sums, chunk(number), strict=True)]
+
+        return self.b.loop(i32(CHUNKS), [const(result.type, 0) for result in op.results], body)
+
+    def exchange(self, cell: Value, number: Value) -> Value:
+        earlier = self.b.load(HOLDERS, [cell])
+        self.b.op(Store(HOLDERS), [cell, number])
+        return earlier
