@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "launch": LAUNCH,
     "session": {*LAUNCH, "tape"},
     "reporting": {*LAUNCH, "tape", "session"},
-    "interop": {*LAUNCH, "tape", "session"},
+    "interop": {*LAUNCH, "tape", "session", "derivatives"},
     "derivatives": {*LAUNCH, "tape", "session"},
     "tools": {*LAUNCH, "tape", "session", "derivatives"},
 }

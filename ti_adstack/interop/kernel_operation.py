@@ -17,8 +17,9 @@ from ti_adstack.compile.scalars import NO_SCALARS, Scalars
 from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import kernels, state
+from ti_adstack.interop import tangents as forward_mode
 from ti_adstack.interop.constants import Constants, Values
-from ti_adstack.interop.operations import Array, Memory, Needs, Result, Seed
+from ti_adstack.interop.operations import Array, Memory, Needs, Result, Seed, spread
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.launch.backward import Backward, Usage
 from ti_adstack.launch.forward import Forward
@@ -27,6 +28,7 @@ from ti_adstack.launch.records import NOTHING, Recorded, Seeds
 from ti_adstack.launch.templates import BackwardTemplate, ForwardTemplate, can_be_template
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.sandbox import Sandbox
 from ti_adstack.session.scripts import key_of
 
 _MOST_PLANS = 256
@@ -62,6 +64,7 @@ class Signature:
     may_need: Needs
 
     def __post_init__(self) -> None:
+        self._sandbox: Sandbox | None = None
         self.plans: dict[tuple, _Plan] = {}
         self.runtime, self._launches = state.runtime(), dispatcher.registry.launches
         self.draws = self.instance.model({}, repeatable=False).draws
@@ -70,6 +73,12 @@ class Signature:
         self.only_read = [n for n in self.arrays if n not in self.written]
         self.without_gradient = [m for m, result in enumerate(self.results + self.returned) if not result.has_gradient]
 
+    def sandbox(self) -> Sandbox:
+        """For forward mode, which goes by the hooks."""
+        if self._sandbox is None or not self._sandbox.is_current:
+            self._sandbox = Sandbox(self.instance.name)
+        return self._sandbox
+
     @property
     def is_current(self) -> bool:
         return dispatcher.registry.launches is self._launches and self.is_compiled()
@@ -77,6 +86,7 @@ class Signature:
 
 class _Kept(NamedTuple):
     constants: Values | None
+    seed: int
     recorded: Recorded
     recorder: tuple[Case, Forward] | None
 
@@ -141,7 +151,8 @@ class KernelOperation:
             arrays[n] = output
         args, numbers, key = self._numbers(inputs, [array.shape for array in inputs])
         plan, recorder = signature.plans.get(key), None
-        recorded = Recorded(Seeds(seed()).next(), {}, {}) if signature.draws else NOTHING
+        number = seed() if signature.draws else 0
+        recorded = Recorded(Seeds(number).next(), {}, {}) if signature.draws else NOTHING
         if plan and plan.forward:
             returned = plan.forward(self._with_spans(memory, numbers | recorded.seeds, arrays, None))
         else:
@@ -163,7 +174,7 @@ class KernelOperation:
             del returned[:count]
         if not any(self.wanted) or (recorded is NOTHING and not plan.constants):
             return None, plan.needs
-        return _Kept(plan.constants.now() if plan.constants else None, recorded, recorder), plan.needs
+        return _Kept(plan.constants.now() if plan.constants else None, number, recorded, recorder), plan.needs
 
     def pull(
         self,
@@ -213,6 +224,50 @@ class KernelOperation:
                 found[n].flat[element] = value
             for n, values in found.items():
                 memory.assign(gradients[n], values)
+
+    def require_tangent(self, position: int) -> None:
+        self.require_gradient(position)
+        signature = self._signature
+        if position in signature.numbers or any(result.has_gradient for result in signature.returned):
+            reason = (
+                f"`{self.name}` returns a float, or takes a tensor by value, "
+                "and those have neither tangents nor second derivatives."
+            )
+            raise UnsupportedError(reason, calling_line(), "Pass the number as a ti.types.ndarray(ndim=0).")
+
+    def push(
+        self,
+        memory: Memory,
+        kept: _Kept | None,
+        inputs: Sequence[Array],
+        tangents: Sequence[Array | None],
+        cotangents: Sequence[Array | None] | None,
+    ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
+        signature, args = self._signature, list(self._numbers(inputs, ())[0])
+        self._require_fields()
+        arrays = {n: memory.empty(inputs[n].shape, inputs[n].dtype) for n in signature.arrays}
+        for n, array in arrays.items():
+            memory.assign(array, inputs[n])
+            args[signature.places[n]] = arrays[n] = memory.alias(array, n in signature.with_gradient)
+        moving = sorted(n for buffer, n in signature.buffers.items() if buffer.grad)
+        moved = [m for m, n in enumerate(signature.written) if n in moving]
+        vectors = [np.zeros(arrays[n].shape) if tangents[n] is None else tangents[n] for n in moving]
+        sources, targets = [arrays[n] for n in moving], [arrays[signature.written[m]] for m in moved]
+        found: list = []
+
+        def give() -> None:
+            for m, target in zip(moved, targets, strict=True):
+                if cotangents and cotangents[m] is not None:
+                    memory.assign(target.grad, cotangents[m])
+
+        def run() -> None:
+            launch = functools.partial(signature.instance.kernel, *args)
+            with signature.sandbox().entered(lambda: kept.seed if kept else 0):
+                found.extend(forward_mode.push(launch, sources, vectors, targets, give if cotangents else None))
+
+        kept.constants.around(run) if kept and kept.constants else run()
+        count = len(signature.written) + len(signature.returned)
+        return spread(found[0], moved, count), spread(found[1], moving, len(inputs))
 
     def _adjoint(self, memory: Memory, launch: Launch, plan: _Plan, kept: _Kept | None) -> Command:
         if kept and kept.recorder:
@@ -273,7 +328,9 @@ class KernelOperation:
         fields = [part for part in needs if part.buffer.space in (Space.FIELD, Space.STRUCTURE)]
         if len(signature.plans) >= _MOST_PLANS:
             del signature.plans[next(iter(signature.plans))]
-        plan = signature.plans[key] = _Plan(Needs(sorted(inputs), outputs), on_entry, Constants.of(fields))
+        is_indirect = outputs or launch.case.derivative(is_taped=True).records.buffers
+        again = sorted(set(signature.may_need.inputs) - inputs) if is_indirect else ()
+        plan = signature.plans[key] = _Plan(Needs(sorted(inputs), outputs, again), on_entry, Constants.of(fields))
         return plan
 
     def _is_template(self, launch: Launch, forward: Forward) -> bool:

@@ -27,6 +27,7 @@ class Needs(NamedTuple):
 
     inputs: Sequence[int]
     outputs: Sequence[int]
+    again: Sequence[int] = ()  # further inputs, on which the pullback depends through the outputs or what was kept
 
 
 class Framework(Protocol):
@@ -125,6 +126,19 @@ class Operation(Protocol):
         Cotangents may have any strides, and None stands for zeros.
         """
 
+    def push(
+        self,
+        memory: Memory,
+        kept: Any,
+        inputs: Sequence[Array],
+        tangents: Sequence[Array | None],
+        cotangents: Sequence[Array | None] | None,
+    ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
+        """The tangent of each result; and with `cotangents`, which stay as they are, that of each gradient."""
+
+    def require_tangent(self, position: int) -> None:
+        """As `require_gradient`, for a tangent of this input or of its gradient."""
+
 
 class Call(NamedTuple):
     """The arguments of a call apart from its inputs, which are the arrays that the framework follows."""
@@ -152,3 +166,9 @@ def dtype_name(array: Array) -> str:
 
 def is_float(array: Array) -> bool:
     return "float" in str(array.dtype)
+
+
+def spread(values: Sequence[Any] | None, positions: Sequence[int], count: int) -> list[Any]:
+    """A list with the values at these positions, and None elsewhere."""
+    found = dict(zip(positions, values, strict=True)) if values else {}
+    return [found.get(position) for position in range(count)]

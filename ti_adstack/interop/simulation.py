@@ -7,11 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ti_adstack.errors import OptionError, UnsupportedError, calling_line
-from ti_adstack.host import arguments, kernels, state
-from ti_adstack.interop.operations import Array, Call, Framework, Memory, Needs, Result, Seed, dtype_name, is_float
+from ti_adstack.host import arguments, state
+from ti_adstack.interop import tangents as forward_mode
+from ti_adstack.interop.operations import (
+    Array,
+    Call,
+    Framework,
+    Memory,
+    Needs,
+    Result,
+    Seed,
+    dtype_name,
+    is_float,
+    spread,
+)
 from ti_adstack.interop.ports import Port, require_port
 from ti_adstack.session.dispatch import dispatcher
-from ti_adstack.session.pullbacks import Pullback, Pullbacks
+from ti_adstack.session.pullbacks import Pullback, Pullbacks, other_results
+from ti_adstack.session.sandbox import require_nothing_open, unwatched
 from ti_adstack.session.scripts import key_of
 
 
@@ -37,7 +50,7 @@ class BridgedSimulation:
             reason = f"ti.init or ti.reset was called after the fields of `{self.name}` were made."
             raise OptionError(reason, calling_line(), "Make the fields, and then the function, again.")
         dispatcher.attach()
-        if self._resolved is None or not self._resolved.pullbacks.is_current:
+        if self._resolved is None or not self._resolved.pullbacks.sandbox.is_current:
             state.runtime().materialize()
             inputs, outputs = list(map(Port, self.inputs)), list(map(Port, self.outputs))
             stores = [[store for port in ports for store in port.stores] for ports in (inputs, outputs)]
@@ -108,7 +121,7 @@ class SimulationOperation:
 
     def __init__(self, bridge: BridgedSimulation, call: Call, wanted: Sequence[bool]) -> None:
         self._bridge, self._call, self.name, self.wanted = bridge, call, bridge.name, wanted
-        self.may_keep, self.may_need = any(wanted), Needs((), ())
+        self.may_keep, self.may_need = any(wanted), Needs((), (), range(len(bridge.inputs)))
         self._results = [port.result for port in bridge.resolved().outputs]
         self.without_gradient = [m for m, result in enumerate(self._results) if not result.has_gradient]
 
@@ -138,11 +151,8 @@ class SimulationOperation:
             raise OptionError(reason, calling_line(), "Create the fields with needs_grad=True.")
 
     def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
-        runtime, call = state.runtime(), self._call
-        if runtime.target_tape or dispatcher.mode or dispatcher.script or dispatcher.is_lent:
-            reason = f"`{self.name}` is called inside a Tape, a FwdMode, a frozen function or another simulation."
-            raise UnsupportedError(reason, calling_line(), "Call the plain function there.")
-        resolved = self._bridge.resolved()
+        require_nothing_open(self.name)
+        call, resolved = self._call, self._bridge.resolved()
         own: dict[Any, Any] = {**dict(enumerate(call.args)), **call.keywords}
         for place, array in zip(call.places, inputs[len(resolved.inputs) :], strict=True):
             own[place] = _private_copy(memory, array) if array.ndim else array.tolist()
@@ -153,7 +163,8 @@ class SimulationOperation:
         if self.may_keep:
             kept = _Kept(resolved.pullbacks.vjp(function, seed), resolved)
         else:
-            resolved.pullbacks.run(function, seed)
+            with resolved.pullbacks.sandbox.entered(seed):
+                function()
         for port, array in zip(resolved.outputs, outputs, strict=True):
             port.read(memory, array)
         return kept, self.may_need
@@ -170,11 +181,6 @@ class SimulationOperation:
     ) -> None:
         resolved = kept.resolved
 
-        def give() -> None:
-            for port, cotangent in zip(resolved.outputs, cotangents, strict=True):
-                if port.gradient and cotangent is not None:
-                    port.gradient.write(memory, cotangent)
-
         def take() -> None:
             for port, gradient in zip(resolved.inputs, gradients, strict=False):
                 if port.gradient and gradient is not None:
@@ -183,7 +189,42 @@ class SimulationOperation:
         for n, gradient in enumerate(gradients):
             if gradient is not None and not (n < len(resolved.inputs) and resolved.inputs[n].gradient):
                 memory.assign(gradient, 0)  # `require_gradient` is there for those that are asked for
+        give = functools.partial(_give, memory, resolved.outputs, cotangents)
         kept.pullback(give, take, functools.partial(_comparison, resolved.outputs))
+
+    def require_tangent(self, position: int) -> None:
+        self.require_gradient(position)
+
+    def push(
+        self,
+        memory: Memory,
+        kept: _Kept,
+        inputs: Sequence[Array],
+        tangents: Sequence[Array | None],
+        cotangents: Sequence[Array | None] | None,
+    ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
+        ports, results = kept.resolved.inputs, kept.resolved.outputs
+        moving = [n for n, port in enumerate(ports) if port.gradient]
+        moved = [m for m, port in enumerate(results) if port.gradient]
+        vectors = [np.zeros(ports[n].shape) if tangents[n] is None else tangents[n] for n in moving]
+        give = None if cotangents is None else functools.partial(_give, memory, results, cotangents)
+
+        def run_again(function: Callable[[], Any]) -> None:
+            function()
+            if not agrees():
+                raise other_results(self.name)
+
+        with kept.pullback.rewound(functools.partial(_comparison, results)) as (function, agrees):
+            sources, targets = [ports[n].owner for n in moving], [results[m].owner for m in moved]
+            of_results, of_gradients = forward_mode.push(lambda: run_again(function), sources, vectors, targets, give)
+        return spread(of_results, moved, len(results)), spread(of_gradients, moving, len(inputs))
+
+
+def _give(memory: Memory, ports: Sequence[Port], cotangents: Sequence[Array | None]) -> None:
+    with unwatched():
+        for port, cotangent in zip(ports, cotangents, strict=True):
+            if port.gradient and cotangent is not None:
+                port.gradient.write(memory, cotangent)
 
 
 def _private_copy(memory: Memory, array: Array) -> Array:
@@ -196,7 +237,7 @@ def _comparison(ports: Sequence[Port]) -> Callable[[], bool]:
     """Tells later whether the ports hold what they hold now, apart from the order in which sums were added."""
 
     def read() -> list[np.ndarray]:
-        with kernels.unobserved():
+        with unwatched():
             return [port.to_numpy() for port in ports]
 
     def is_close(old: np.ndarray, new: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 An eager call takes `_Eager`, which costs least. One that torch traces takes the operators. The transforms of
 `torch.func` cannot use an operator's gradient, so they take `_Run` and `_Pull`, which end in one of those two ways.
+So does forward mode, with `_Push`.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ti_adstack.errors import UnsupportedError, calling_line
+from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.interop import torch_operators
 from ti_adstack.interop.operations import Bridge, Needs, Operation
 from ti_adstack.interop.torch_tensors import Layout, is_traced, new_seed, tensors
@@ -21,6 +22,8 @@ def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
     framework = tensors()
     bound, inputs = bridge.bind(framework, args, keywords)
     is_transformed, is_recorded = torch._C._are_functorch_transforms_active(), torch.is_grad_enabled()
+    if torch.autograd.forward_ad._current_level >= 0:
+        is_transformed = is_recorded = True
     if is_transformed:  # a tensor tells only of the innermost transform
         wanted = [is_recorded and t.is_floating_point() and not bound.is_zeros(n) for n, t in enumerate(inputs)]
     else:
@@ -69,20 +72,25 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, operation: Operation, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, ctx.kept, needs = tensors().run(operation, inputs, lambda: int(new_seed()))
         _save(ctx, operation, inputs, outputs, needs)
+        # Only a second derivative needs these, so the user may change them if there is to be none.
+        again = [n for n in needs.again if not inputs[n].is_inference()]
+        ctx.again = {n: (inputs[n], inputs[n]._version) for n in again}
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, kept, count = ctx.saved_tensors, ctx.kept, len(ctx.layouts)
-        if kept is not None and not torch._C._autograd._get_current_graph_task_keep_graph():
-            del ctx.kept  # as torch is about to free the saved tensors
-        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            return None, *_Pull.apply(ctx.operation, _Outcome(kept), ctx.layouts, None, *saved, *cotangents)
-        return None, *tensors().pull(ctx.operation, kept, ctx.layouts, saved[:count], saved[count:], cotangents)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise _no_forward_mode(ctx.operation)
+        saved, kept, again, count = list(ctx.saved_tensors), ctx.kept, ctx.again, len(ctx.layouts)
+        if (kept is not None or again) and not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.kept, ctx.again  # as torch is about to free the saved tensors
+        if not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()):
+            return None, *tensors().pull(ctx.operation, kept, ctx.layouts, saved[:count], saved[count:], cotangents)
+        for n, (tensor, version) in again.items() if torch.is_grad_enabled() else ():
+            if tensor._version != version:
+                reason = f"a second derivative needs an input of `{ctx.operation.name}` that was modified in place."
+                raise AdstackError(reason, calling_line(), "Pass a clone of it.")
+            saved[n] = tensor
+        node = _Node(ctx.operation, _Outcome(kept), ctx.layouts, ctx.needs_input_grad[1:])
+        return None, *_Pull.apply(node, None, *saved, *cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,18 +133,21 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        (operation, _, *given), (*outputs, ctx.marker, ctx.outcome) = inputs, output
+        (operation, _, *given), (*outputs, ctx.marker, outcome) = inputs, output
         _save(ctx, operation, given, outputs, Needs(range(len(given)), operation.may_need.outputs))
+        ctx.node = _Node(operation, outcome, ctx.layouts)
+        ctx.save_for_forward(*given)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         _require_gradients(ctx.operation, ctx.needs_input_grad[2:])
-        saved = ctx.saved_tensors
-        return None, None, *_Pull.apply(ctx.operation, ctx.outcome, ctx.layouts, ctx.marker, *saved, *cotangents[:-2])
+        node = dataclasses.replace(ctx.node, needed=ctx.needs_input_grad[2:])
+        return None, None, *_Pull.apply(node, ctx.marker, *ctx.saved_tensors, *cotangents[:-2])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise _no_forward_mode(ctx.operation)
+        _require_tangents(ctx.operation, [tangent is not None for tangent in tangents[2:]])
+        return *_Push.apply(ctx.node, ctx.marker, *ctx.saved_tensors, *tangents[2:]), None, None
 
     @staticmethod
     def vmap(info: Any, axes: tuple, operation: Operation, draws: _Draws, *inputs: Tensor) -> tuple[tuple, tuple]:
@@ -148,46 +159,115 @@ class _Run(torch.autograd.Function):
         return (*stacked, _Outcome(examples=[row[-1] for row in rows])), (*stacked_axes, None)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Node:
+    """One run, for its derivatives."""
+
+    operation: Operation
+    outcome: _Outcome
+    layouts: list[Layout]
+    needed: Sequence[bool] = ()  # the gradients that a backward pass was asked for
+
+    def parted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """The inputs, the outputs and the cotangents."""
+        count = len(self.layouts)
+        middle = (count + len(given)) // 2
+        return given[:count], given[count:middle], given[middle:]
+
+
+def _mapped(function: Any, info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+    """The rule for `vmap` of a derivative, whose first tensor is batched wherever the run was."""
+    examples = node.outcome.examples if axes[1] is not None else None
+    nodes = [
+        dataclasses.replace(node, outcome=examples[k]) if examples else node for k in _indices(info, node.operation)
+    ]
+    return _stacked([function.apply(each, *_example(given, axes[1:], k)) for k, each in enumerate(nodes)])
+
+
 class _Pull(torch.autograd.Function):
-    """It takes the saved inputs, the saved outputs and the cotangents, and gives the gradients."""
+    """From the saved inputs, the saved outputs and the cotangents to the gradients."""
 
     @staticmethod
-    def forward(operation: Operation, outcome: _Outcome, layouts: list[Layout], marker: Any, *given: Any) -> tuple:
-        inputs, outputs, cotangents = _parted(given, len(layouts))
+    def forward(node: _Node, marker: Any, *given: Any) -> tuple:
+        operation, outcome = node.operation, node.outcome
         if outcome.ticket is not None:
-            return tuple(torch_operators.pull_all(operation, outcome.ticket, inputs, outputs, cotangents))
-        return tuple(tensors().pull(operation, outcome.kept, layouts, inputs, outputs, cotangents))
+            return tuple(torch_operators.pull_all(operation, outcome.ticket, *node.parted(given)))
+        return tuple(tensors().pull(operation, outcome.kept, node.layouts, *node.parted(given)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        ctx.operation = inputs[0]
+        ctx.node, ctx.marker, *given = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*given)
+        ctx.save_for_forward(*given)
 
     @staticmethod
     def backward(ctx: Any, *directions: Any) -> Any:
-        reason = f"`{ctx.operation.name}` has no second derivative."
-        raise UnsupportedError(reason, calling_line(), "Write this step in torch.")
+        """The Hessian is symmetric, so this is forward mode along the directions. It accounts for the outputs too."""
+        node = ctx.node
+        inputs, outputs, cotangents = node.parted(ctx.saved_tensors)
+        needed = zip(directions, ctx.needs_input_grad[2:], strict=False)
+        _require_tangents(node.operation, [direction is not None or is_needed for direction, is_needed in needed])
+        found = _Push.apply(node, ctx.marker, *inputs, *directions, *cotangents)
+        of_outputs, of_gradients = found[: len(outputs)], found[len(outputs) :]
+        return None, None, *_for(inputs, of_gradients), *[None] * len(outputs), *_for(cotangents, of_outputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise _no_forward_mode(ctx.operation)
+        node = ctx.node
+        inputs, outputs, cotangents = node.parted(ctx.saved_tensors)
+        of_inputs, _, of_cotangents = node.parted(tangents[2:])
+        linear = _Pull.apply(node, ctx.marker, *inputs, *outputs, *of_cotangents)
+        if all(tangent is None for tangent in of_inputs):
+            return linear
+        _require_tangents(
+            node.operation, [t is not None or needed for t, needed in zip(of_inputs, node.needed, strict=True)]
+        )
+        curved = _Push.apply(node, ctx.marker, *inputs, *of_inputs, *cotangents)[len(outputs) :]
+        pairs = zip(linear, curved, strict=True)
+        return tuple(a if a is None or b is None else a + b for a, b in pairs)
 
     @staticmethod
-    def vmap(
-        info: Any, axes: tuple, operation: Operation, outcome: _Outcome, layouts: list[Layout], *given: Any
-    ) -> tuple[tuple, tuple]:
-        examples = outcome.examples if axes[3] is not None else None
-        return _stacked(
-            [
-                _Pull.apply(operation, examples[k] if examples else outcome, layouts, *_example(given, axes[3:], k))
-                for k in _indices(info, operation)
-            ]
-        )
+    def vmap(info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+        return _mapped(_Pull, info, axes, node, *given)
 
 
-def _parted(given: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-    """`count` inputs, and then as many outputs as cotangents."""
-    middle = (count + len(given)) // 2
-    return given[:count], given[count:middle], given[middle:]
+class _Push(torch.autograd.Function):
+    """From the inputs and their tangents to those of the outputs; and if cotangents follow, of the gradients too."""
+
+    @staticmethod
+    def forward(node: _Node, marker: Any, *given: Any) -> tuple:
+        operation, count = node.operation, len(node.layouts)
+        if node.outcome.ticket is not None or is_traced(given):
+            reason = f"`{operation.name}` has no forward mode and no second derivative inside a traced graph."
+            raise UnsupportedError(reason, calling_line(), "Take this derivative outside torch.compile.")
+        inputs, tangents, cotangents = given[:count], given[count : 2 * count], given[2 * count :]
+        return tensors().push(operation, node.outcome.kept, node.layouts, inputs, tangents, cotangents or None)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        ctx.name = inputs[0].operation.name
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        reason = f"a tangent or a second derivative of `{ctx.name}` cannot be differentiated again."
+        raise UnsupportedError(reason, calling_line(), "For a second derivative, take the gradient first.")
+
+    jvp = backward
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+        return _mapped(_Push, info, axes, node, *given)
+
+
+def _require_tangents(operation: Operation, are_needed: Sequence[bool]) -> None:
+    for n, is_needed in enumerate(are_needed):
+        if is_needed:
+            operation.require_tangent(n)
+
+
+def _for(given: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if tensor is None else gradient for tensor, gradient in zip(given, gradients, strict=True)]
 
 
 def _indices(info: Any, operation: Operation) -> range:
@@ -204,7 +284,3 @@ def _stacked(rows: Sequence[Sequence[Tensor | None]]) -> tuple[tuple, tuple]:
     columns: list[Any] = list(zip(*rows, strict=True))
     stacked = tuple(None if column[0] is None else torch.stack(column) for column in columns)
     return stacked, tuple(None if tensor is None else 0 for tensor in stacked)
-
-
-def _no_forward_mode(operation: Operation) -> UnsupportedError:
-    return UnsupportedError(f"`{operation.name}` has no forward mode.", calling_line(), "Use reverse mode.")

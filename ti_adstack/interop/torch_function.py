@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ti_adstack.interop import functions, torch_autograd
 
@@ -13,15 +14,23 @@ _held: dict[str, Any] = {}  # arguments that a graph cannot hold, by the strings
 class TorchFunction(functions.Function):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return _call_in_graph(self.handle, _for_graph(args), {k: _for_graph(v) for k, v in keywords.items()})
+            own = {name: _for_graph(_lifted(value)) for name, value in keywords.items()}
+            return _call_in_graph(self.handle, tuple([_for_graph(_lifted(value)) for value in args]), own)
         return torch_autograd.call(self.bridge, args, keywords)
+
+
+def _lifted(value: Any) -> Any:
+    """Torch compiles anew for each value of a float, unless it is used only in arithmetic with tensors."""
+    is_changing = isinstance(value, float) and not has_static_value(value)
+    return torch.ones((), dtype=torch.float64, device="cpu") * value if is_changing else value
 
 
 def _for_graph(value: Any) -> Any:
     if value is None or isinstance(value, (torch.Tensor, torch.Size, int, float, str)):
         return value
     if isinstance(value, (np.ndarray, np.generic)):
-        return value.tolist()
+        tensor = torch.as_tensor(value)  # which is what Dynamo has made of it already
+        return tensor if tensor.ndim or tensor.is_floating_point() else tensor.item()
     if type(value) in (tuple, list):
         return type(value)([_for_graph(entry) for entry in value])
     return _hold(value)

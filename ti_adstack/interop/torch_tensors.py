@@ -47,8 +47,11 @@ class Tensors:
             extents = tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in extents])
         except TypeError:
             return None
-        if any(extent < 0 for extent in extents):
+        if any(isinstance(extent, int) and extent < 0 for extent in extents):
             return None
+        for extent in extents:
+            if isinstance(extent, torch.SymInt):
+                torch._check(extent >= 0)
         type = getattr(torch, dtype) if dtype else next((t.dtype for t in like if t.is_floating_point()), None)
         return torch.zeros((), dtype=type, device=self.device).expand(extents)
 
@@ -128,6 +131,22 @@ class Tensors:
         gradients = [self.empty(*layout) if is_wanted else None for layout, is_wanted in pairs]
         self.in_step(operation.pull, kept, inputs, outputs, cotangents, gradients, layouts)
         return gradients
+
+    def push(
+        self,
+        operation: Operation,
+        kept: Any,
+        layouts: Sequence[Layout],
+        inputs: Sequence[Tensor | None],
+        tangents: Sequence[Tensor | None],
+        cotangents: Sequence[Tensor | None] | None,
+    ) -> tuple[Tensor | None, ...]:
+        """An input that was not saved has no bearing on these derivatives."""
+        pairs = zip(inputs, layouts, strict=True)
+        filled = [self.empty(*layout).zero_() if tensor is None else tensor for tensor, layout in pairs]
+        of_outputs, of_gradients = self.in_step(operation.push, kept, filled, tangents, cotangents)
+        found = [*of_outputs, *(of_gradients if cotangents else ())]
+        return tuple(None if values is None else torch.from_numpy(values).to(self.device) for values in found)
 
     def in_step(self, run: Callable[..., Any], *args: Any) -> Any:
         """On CUDA, Taichi launches on the default stream. If torch does too, nothing has to wait."""

@@ -5,7 +5,6 @@ function touched, which it swaps in while it runs, and what the function overwro
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +13,8 @@ import taichi as ti
 
 from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.executor.commands import Command, chained, nothing, run_each
-from ti_adstack.host import kernels, state
+from ti_adstack.host import state, twins
 from ti_adstack.host.stores import HostStore
-from ti_adstack.ir.nodes import Param
-from ti_adstack.launch.records import Seeds
 from ti_adstack.memory.dense import Direction
 from ti_adstack.memory.parts import BoxSet, Part, Touches
 from ti_adstack.memory.snapshots import Snapshot
@@ -29,20 +26,11 @@ from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.journal import Journal
 from ti_adstack.session.python.follower import close_floats
 from ti_adstack.session.registry import Registry
+from ti_adstack.session.sandbox import Sandbox
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
 
 _MOST_SPARES, _MOST_EXTENTS = 1024, 4
-
-
-class LazySeeds(Seeds):
-    """It asks for its seed at the first launch that draws, so a function with no draws uses up no random number."""
-
-    def __init__(self, seed: Callable[[], int]) -> None:
-        self._stream = functools.cache(lambda: Seeds(seed()))
-
-    def next(self) -> dict[Param, int]:
-        return self._stream().next()
 
 
 class _RewindableTape(Tape):
@@ -132,9 +120,7 @@ def _is_plain(store: Any) -> bool:
 
 
 def _clearing(store: Any, box: Box) -> Command:
-    if _is_plain(store):
-        return store.dense.copy(Direction.CLEAR, box, None)
-    return functools.partial((store.array.owner if store.array else store.buffer.handle.field).fill, 0)
+    return store.dense.copy(Direction.CLEAR, box, None) if _is_plain(store) else twins.clearing(store)
 
 
 class _Recorder:
@@ -147,6 +133,7 @@ class _Recorder:
         self.log, self.tape_bytes = dispatcher.log, 0
         self.steps: list[Step] = []
         self.extent: _Extent | None = None
+        self.outer_gradients: list[HostStore] = []  # of the gradients that derivatives inside the function took
         self.end = _Copies(nothing, nothing, 0)
 
     @property
@@ -158,52 +145,38 @@ class _Recorder:
         self.journal.begin(host_tape)
         run_each(copy.save for copy in self.tape.start.copies)
         host_tape.adstack_journal, runtime.target_tape = self.journal, host_tape
-        try:
-            with dispatcher.following(self.journal):
+        has_failed = True
+        with dispatcher.following(self.journal):
+            try:
                 # So that a write from Python to an input cuts its gradient, even before any launch has used it.
                 key = (_Recorder, *inputs)
                 if not self.tape.follow(key):
                     self.tape.record(Step(Touches(reads=[(store, store.whole, None) for store in inputs]), key=key))
                 function()
-        finally:
-            runtime.target_tape = None
-            close_floats(host_tape)
-            del host_tape.adstack_journal
+                has_failed = False
+            finally:
+                close_floats(host_tape)
+                self.outer_gradients = dispatcher.mode.outer_gradients() if dispatcher.mode else []
+                dispatcher.close_nesting(host_tape, has_failed)
+                runtime.target_tape = None
+                del host_tape.adstack_journal
 
 
 class Pullbacks:
     """Of one function, whose inputs and outputs are fields and ndarrays. It lasts as long as their addresses do."""
 
     def __init__(self, name: str, inputs: Sequence[HostStore], outputs: Sequence[HostStore]) -> None:
-        self.name, self.inputs, self.outputs = name, inputs, outputs
-        self._users = users = dispatcher.registry
-        self._launches, self._installed = users.launches, dispatcher.installed
-        # Every draw must follow the caller's seed, and those of Taichi's own kernels would not.
-        self._options = {**(dispatcher.installed or {}), "forward": "always"}
-        self.options = Options(**self._options)
-        self._registry = copy.copy(users)
-        self._registry.instances, self._registry.has_gradients = {}, True
-        self._registry.borrows_arrays = False  # a recorder copies what the last round used, before the next begins
-        self._registry.forget_launches()
+        self.name, self.inputs, self.outputs, self.sandbox = name, inputs, outputs, Sandbox(name)
         self._spares: list[_Recorder] = []
         self._extents: dict[tuple, _Extent] = {}
-
-    @property
-    def is_current(self) -> bool:
-        return dispatcher.registry.launches is self._launches and dispatcher.installed == self._installed
-
-    def run(self, function: Callable[[], Any], seed: Callable[[], int]) -> None:
-        """With no pullback, but with the same kernels and draws."""
-        with self.switched_on(seed):
-            function()
 
     def vjp(self, function: Callable[[], Any], seed: Callable[[], int]) -> "Pullback":
         """Runs `function`, which leaves the fields as it would without us."""
         seed = functools.cache(seed)
-        with self.switched_on(seed):
+        with self.sandbox.entered(seed):
             while self._spares and self._spares[0].log is not dispatcher.log:
                 del self._spares[0]
-            recorder = self._spares.pop() if self._spares else _Recorder(self.options, self._registry)
+            recorder = self._spares.pop() if self._spares else _Recorder(self.sandbox.options, self.sandbox.registry)
             recorder.run(function, self.inputs)
             if recorder.journal.failure:
                 raise recorder.journal.failure
@@ -215,19 +188,10 @@ class Pullbacks:
             recorder.end.save()
         return Pullback(self, recorder, function, seed)
 
-    @contextlib.contextmanager
-    def switched_on(self, seed: Callable[[], int]) -> Iterator[None]:
-        if self._users.runtime is not state.runtime():
-            reason = f"ti.init or ti.reset was called between the forward and backward passes of `{self.name}`."
-            raise AdstackError(reason, calling_line(), "Call backward() first.")
-        self._registry.seeds = LazySeeds(seed)
-        with dispatcher.lent_to(self._registry, self._options), kernels.unobserved():
-            yield
-
     def take_back(self, recorder: _Recorder) -> None:
         recorder.journal.begin(None)
         self._spares.append(recorder)
-        most = min(self.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
+        most = min(self.sandbox.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
         del self._spares[: -max(most, 1)]
 
     def _extent_of(self, journal: Journal) -> _Extent:
@@ -268,6 +232,7 @@ class Pullback:
             self._is_spent, self._is_reusable, journal = True, False, self._recorder.journal
             with dispatcher.following(journal):
                 extent.clear()
+                run_each(map(twins.clearing, self._recorder.outer_gradients))
                 backward, summary = journal.prepare()
                 dispatcher.log.tapes.append(summary)
                 give()
@@ -276,10 +241,18 @@ class Pullback:
             self._is_reusable = True
 
     @contextlib.contextmanager
+    def rewound(self, agrees: Callable[[], Any]) -> Iterator[tuple[Callable[[], Any], Callable[[], bool]]]:
+        """Memory and draws are as the function found them. It gives the function, and what `agrees()` returned."""
+        with self._swapped_in():
+            still_agrees = agrees()
+            run_each(self._recorder.tape.start.restoring())
+            yield self._function, still_agrees
+
+    @contextlib.contextmanager
     def _swapped_in(self) -> Iterator[_Extent]:
         extent = self._recorder.extent
         assert extent
-        with self._owner.switched_on(self._seed):
+        with self._owner.sandbox.entered(self._seed):
             if any(store.is_destroyed for store, _, _ in extent.values):
                 reason = f"fields that `{self._owner.name}` used were destroyed before its backward pass."
                 raise AdstackError(reason, calling_line(), "Call backward() first.")
@@ -298,14 +271,18 @@ class Pullback:
         run_each(recorder.tape.start.restoring())
         recorder.run(self._function, owner.inputs)
         if not still_agrees():
-            raise AdstackError(
-                f"a second backward pass has to run `{owner.name}` again, and that gave other results.",
-                calling_line(),
-                "Keep the Python variables that it reads as they were, or pass them as arguments. "
-                "If it is chaotic, install with deterministic=True.",
-            )
+            raise other_results(owner.name)
         self._is_reusable = was_reusable
 
     def __del__(self) -> None:
         if self._is_reusable:
             self._owner.take_back(self._recorder)
+
+
+def other_results(name: str) -> AdstackError:
+    return AdstackError(
+        f"this derivative has to run `{name}` again, and that gave other results.",
+        calling_line(),
+        "Keep the Python variables that it reads as they were, or pass them as arguments. "
+        "If it is chaotic, install with deterministic=True.",
+    )

@@ -86,6 +86,10 @@ class NestedMode(Mode):
         self.before_read()
         self.begin(None)
 
+    def outer_gradients(self) -> list[HostStore]:
+        """They must be zero when the Tape's backward pass begins."""
+        return [gradient.outer for gradient in self._adopted.values()]
+
     # Launches
 
     def route(self, launch: Launch, args: tuple) -> Launch | Command:
