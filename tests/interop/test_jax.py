@@ -1,6 +1,8 @@
+import concurrent.futures
 import functools
 import gc
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -86,6 +88,41 @@ def test_pullbacks_outlive_changes_to_the_fields_and_are_then_let_go(installed):
     assert sum(type(found) is Pullback for found in gc.get_objects()) <= 5
     with pytest.raises(Exception, match="kept for this pullback is gone"):
         jax.block_until_ready(pullbacks[0.1](x))
+
+
+def test_calls_that_jax_runs_later_on_another_thread(installed):
+    world, x, large = Pendulums(), uniform(3, 2), jnp.ones((700, 700)) / 700
+    slow = jax.jit(lambda x: x * (large @ (large * x[0, 0] / x[0, 0]) @ large)[0].sum())
+    has_begun, has_written = threading.Event(), threading.Event()
+
+    def simulate(waits):
+        has_begun.set()
+        has_written.wait(0.2 * waits)
+        world.simulate(2)
+
+    def loss(x):
+        total = 0
+        for dt in (0.1, 0.3):
+            world.dt[None] = dt
+            total += function(slow(x), 0.8, False).sum()
+        world.dt[None] = 0.5
+        return total
+
+    function = jax_function(simulate, **world.ports)
+    expected = jax.grad(lambda x: sum(pendulums_twin(jnp, x, 0.8, 2, dt).sum() for dt in (0.1, 0.3)))(x)
+    for _ in range(2):
+        assert_close(jax.grad(loss)(x), expected)
+
+    compiled = jax.jit(lambda x: function(x, 0.8, True))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        has_written.set()
+        compiled(x).block_until_ready()
+        has_begun.clear(), has_written.clear()
+        result = pool.submit(lambda: compiled(x).block_until_ready())
+        has_begun.wait()
+        world.dt[None] = 9  # waits for its turn
+        has_written.set()
+        assert_close(result.result(), pendulums_twin(jnp, x, 0.8, 2, 0.5))
 
 
 def test_draws_follow_the_key(installed):

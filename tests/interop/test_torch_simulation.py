@@ -46,14 +46,13 @@ def test_several_calls_and_several_backward_passes_while_the_fields_move_on(star
         for retain in (True, True, False):
             torch.testing.assert_close(torch.autograd.grad(loss, (x, k), retain_graph=retain), expected)
         assert all(np.all(f.to_numpy() == 7) for f in (world.x, world.v, world.dt, world.x.grad, world.v.grad))
-    gc.collect()
-    assert not any(type(found) is Pullback for found in gc.get_objects())
+    assert loss.grad_fn and not any(type(found) is Pullback for found in gc.get_objects())
 
 
 def test_a_long_simulation_keeps_to_the_budget(start):
     start(F64, memory_budget=2**16)
     world, x, k = Pendulums(64), leaf(64, 2), leaf()
-    function = torch_function(world.simulate, **world.ports)
+    function = torch_function(ti_adstack.freeze(world.simulate), **world.ports)
     for _ in range(3):
         result = function(x, k, 200)
         torch.autograd.grad(result.sum(), x, retain_graph=True)
@@ -149,3 +148,32 @@ def test_refusals(start):
     start(F64)
     assert "ti.init or ti.reset" in refusal(loss.backward)
     assert "ti.init or ti.reset" in refusal(lambda: function(x, k, 1))
+
+
+def test_sparse_cells_and_floats_that_pass_through_python(start):
+    start(F64)
+    x, grid, total = ti.field(float, 4, needs_grad=True), ti.field(float), ti.field(float, (), needs_grad=True)
+    blocks = ti.root.pointer(ti.i, 8)
+    blocks.dense(ti.i, 4).place(grid)
+    ti.root.lazy_grad()
+
+    @ti.kernel
+    def splat() -> float:
+        for i in x:
+            grid[ti.cast(x[i] * 20, int)] += x[i] ** 2
+        result = 0.0
+        for i in grid:
+            result += ti.sin(grid[i])
+        return result
+
+    def simulate():
+        blocks.deactivate_all()
+        total[None] = splat() ** 2
+
+    def expected(x):
+        return x.new_zeros(32).index_add(0, (x * 20).long(), x * x).sin().sum() ** 2
+
+    function, given = torch_function(simulate, [x], [total]), leaf(4)
+    result = function(given) * function(given / 2)
+    result.backward(retain_graph=True)
+    assert_same_gradients(result, expected(given) * expected(given / 2), given)

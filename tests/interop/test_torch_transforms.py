@@ -52,16 +52,16 @@ def test_one_compiled_graph_with_several_calls_before_backward(pair):
 
 def test_compiled_with_dynamic_shapes_and_numbers_templates_and_draws():
     @ti.kernel
-    def shift(x: Array, out: Array, by: int, table: ti.template()):
+    def shift(x: Array, out: Array, by: int, gain: float, table: ti.template()):
         for i in x:
-            out[i] = x[i] * table[by] * ti.random()
+            out[i] = gain * x[i] * table[by] * ti.random()
 
     table, function = ti.field(float, 16), torch_function(shift)
     table.from_numpy(np.arange(16.0))
-    step = compiled(lambda x, by: [function(x, x.shape, by, table) for _ in range(2)], dynamic=True)
+    step = compiled(lambda x, by, gain: [function(x, x.shape, by, gain, table) for _ in range(2)], dynamic=True)
     for n in range(3, 14):  # more than torch would compile anew
         x = leaf(n)
-        first, second = step(x, n)
+        first, second = step(x, n, n / 7)
         table[n] = 0
         assert not torch.allclose(first, second) and first.ne(0).all()
         torch.testing.assert_close(torch.autograd.grad((first + second).sum(), x)[0], (first + second) / x)

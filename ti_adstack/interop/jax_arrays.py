@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from ti_adstack.host.turns import others_wait_for
 from ti_adstack.interop.operations import ONE_AT_A_TIME, is_float
+from ti_adstack.session.dispatch import dispatcher
 
 _C = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 _FloatMode = ctypes.c_uint64 * 8  # room for any platform's fenv_t
@@ -88,11 +91,17 @@ class Buffers:
 
 def callback(function: Callable[[Any, Any], None], results: Any) -> Callable[[Any], Any]:
     """`function(arrays, results)` fills the results. Both are trees of numpy arrays, which on the CPU are no copies."""
-    mode = _FloatMode()
+    mode, users_thread = _FloatMode(), threading.get_ident()
     _C.fegetenv(mode)
 
     def in_place(context: Any, outputs: Any, inputs: Any) -> None:
-        with ONE_AT_A_TIME, _float_mode(mode):
+        # While earlier work is pending, JAX returns to the user at once, and calls back later.
+        is_meanwhile = threading.get_ident() != users_thread and dispatcher.is_attached
+        with (
+            ONE_AT_A_TIME,
+            others_wait_for(ONE_AT_A_TIME) if is_meanwhile else contextlib.nullcontext(),
+            _float_mode(mode),
+        ):
             function(*jax.tree.map(np.asarray, (inputs, outputs)))
 
     def through_host(inputs: Any) -> Any:

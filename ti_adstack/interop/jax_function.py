@@ -45,12 +45,21 @@ class JaxFunction(functions.Function):
             self._compiled[key] = jax.jit(_Staging(self.bridge, call, layouts, self._tickets).differentiable(traced))
         given = [None if call.is_zeros(n) else array for n, array in enumerate(inputs)]
         outputs = self._compiled[key](_seed(rng) if may_draw else None, given)
+        _wait()
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _from_numpy(value: Any) -> Any:
     """With the type that JAX would give it."""
     return np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)) if isinstance(value, np.ndarray) else value
+
+
+def _wait() -> None:
+    """Until a call has run, unless it is being compiled, since the user may change a field next.
+
+    Under `grad` or `vmap` its results cannot be waited for, but JAX runs computations in order.
+    """
+    jax.block_until_ready(jax.lax.neg(0))
 
 
 def _seed(rng: Any) -> tuple[Any, bool]:
