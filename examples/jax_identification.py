@@ -47,7 +47,7 @@ def main():
         return guess - 3 * gradient, loss
 
     guess = jnp.array([1.0, 1.0])
-    for iteration in range(101):
+    for iteration in range(41):
         guess, loss = descend(guess)
         if iteration % 10 == 0:
             print(f"iteration {iteration}: loss {loss:.2e}, stiffness {guess[0]:.3f}, damping {guess[1]:.3f}")

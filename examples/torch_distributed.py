@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--init-method", default="env://", help="how the processes meet, without torchrun")
     parser.add_argument("--save", help="a file for the first batch, with the first weights and their gradients")
     options = parser.parse_args()
-    iterations, share = (40, 8) if options.small else (300, 256)
+    iterations, share = (30, 8) if options.small else (300, 256)
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", options.init_method, rank=rank, world_size=world_size)

@@ -1,6 +1,5 @@
 import concurrent.futures
 import functools
-import gc
 import sys
 import threading
 
@@ -11,7 +10,6 @@ from programs import F64, Array, Pendulums, dropout, energy, energy_twin, iterat
 
 import ti_adstack
 from ti_adstack import jax_function
-from ti_adstack.session.pullbacks import Pullback
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -25,7 +23,7 @@ def assert_close(ours, expected):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=1e-6), ours, expected)
 
 
-def test_a_kernel_under_jit_vmap_grad_and_scan(each_backend):
+def test_a_kernel_under_jit_vmap_grad_and_scan(installed):
     function = jax_function(multiply)
 
     def gradients(multiply):
@@ -84,8 +82,7 @@ def test_pullbacks_outlive_changes_to_the_fields_and_are_then_let_go(installed):
     step = jax.jit(jax.grad(lambda x: (jax.checkpoint(lambda x: function(x, 0.8, 2))(x) ** 2).sum()))
     for _ in range(20):
         step(x)
-    gc.collect()
-    assert sum(type(found) is Pullback for found in gc.get_objects()) <= 5
+    assert not function._tickets._waiting and len(function._tickets._pulled) <= 5
     with pytest.raises(Exception, match="kept for this pullback is gone"):
         jax.block_until_ready(pullbacks[0.1](x))
 

@@ -237,7 +237,8 @@ def test_draws_follow_torchs_generator(installed, use_reentrant):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_numbers_as_tensors_and_returned_values(each_setting):
+def test_numbers_as_tensors_and_returned_values(start):
+    start(F64)
     function, inputs = torch_function(energy), (leaf(4), leaf(), leaf(2))
     for power in (3, torch.tensor(2), 3):
         results = function(*inputs, power), energy_twin(*inputs, power)

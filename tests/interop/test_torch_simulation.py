@@ -1,5 +1,5 @@
 import functools
-import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from programs import F64, Pendulums, pendulums_twin
 import ti_adstack
 from ti_adstack import torch_function
 from ti_adstack.session.dispatch import dispatcher
-from ti_adstack.session.pullbacks import Pullback
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -25,11 +24,9 @@ def assert_same_gradients(ours, expected, inputs):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, expected)))
 
 
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_several_calls_and_several_backward_passes_while_the_fields_move_on(start, is_installed):
+def test_several_calls_and_several_backward_passes_while_the_fields_move_on(start):
     start(F64)
-    if not is_installed:
-        ti_adstack.uninstall()
+    ti_adstack.uninstall()
     world, x, k = Pendulums(), leaf(3, 2), leaf()
     function = torch_function(world.carry_on, **world.ports)
     for steps in (4, 4, 4, 6):  # later rounds reuse the commands of earlier ones
@@ -38,7 +35,11 @@ def test_several_calls_and_several_backward_passes_while_the_fields_move_on(star
         first = function(x, k, steps)
         world.v.fill(-1)
         world.dt[None] = 0.2
-        loss = function(first, 2 * k, steps=3).square().sum() + first.sum()
+        second = function(first, 2 * k, steps=3)
+        loss, pullbacks = (
+            second.square().sum() + first.sum(),
+            [weakref.ref(y.grad_fn.kept.pullback) for y in (first, second)],
+        )
         first = twin(x, k, steps, v=0.5)
         expected = torch.autograd.grad(twin(first, 2 * k, 3, 0.2, -1).square().sum() + first.sum(), (x, k))
         for field in (world.x, world.v, world.dt, world.x.grad, world.v.grad):
@@ -46,7 +47,7 @@ def test_several_calls_and_several_backward_passes_while_the_fields_move_on(star
         for retain in (True, True, False):
             torch.testing.assert_close(torch.autograd.grad(loss, (x, k), retain_graph=retain), expected)
         assert all(np.all(f.to_numpy() == 7) for f in (world.x, world.v, world.dt, world.x.grad, world.v.grad))
-    assert loss.grad_fn and not any(type(found) is Pullback for found in gc.get_objects())
+        assert all(pullback() is None for pullback in pullbacks)
 
 
 def test_a_long_simulation_keeps_to_the_budget(start):

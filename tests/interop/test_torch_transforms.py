@@ -67,6 +67,13 @@ def test_compiled_with_dynamic_shapes_and_numbers_templates_and_draws():
         torch.testing.assert_close(torch.autograd.grad((first + second).sum(), x)[0], (first + second) / x)
 
 
+def test_a_compiled_call_sees_changes_to_a_vector():
+    function, offset, x = torch_function(energy), ti.Vector([0.5, 0.25]), leaf(3).detach()
+    step = compiled(lambda x: function(x, 2.0, offset, power=np.int64(2)))
+    for offset[0] in (0.5, 3.0):
+        torch.testing.assert_close(step(x), energy_twin(x, 2.0, offset.to_list(), 2))
+
+
 @pytest.mark.parametrize(
     "transform",
     [

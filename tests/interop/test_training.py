@@ -15,6 +15,23 @@ from ti_adstack.session.dispatch import dispatcher
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
+# It stands for torchrun, and forks so that the slow imports are done once.
+TWO_RANKS = """
+import multiprocessing, os, runpy, sys
+import taichi, torch._dynamo, ti_adstack
+
+def run(rank):
+    os.environ["RANK"], sys.argv = str(rank), sys.argv[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+ranks = [multiprocessing.get_context("fork").Process(target=run, args=[rank], daemon=True) for rank in range(2)]
+for rank in ranks:
+    rank.start()
+for rank in ranks:
+    rank.join(120)
+sys.exit(any(rank.exitcode != 0 for rank in ranks))
+"""
+
 pytestmark = pytest.mark.cpu_only
 
 
@@ -35,18 +52,13 @@ def test_an_example_learns(installed, name, monkeypatch, capsys):
 @pytest.mark.skipif(sys.platform != "linux", reason="it names the loopback interface")
 def test_two_processes_with_one_cold_cache_get_the_gradient_of_the_whole_batch(tmp_path):
     torch = pytest.importorskip("torch")
-    command = [sys.executable, EXAMPLES / "torch_distributed.py", "--small", "--save", tmp_path / "first.pt"]
-    command += ["--init-method", (tmp_path / "store").as_uri()]
+    command = [sys.executable, "-c", TWO_RANKS, EXAMPLES / "torch_distributed.py", "--small"]
+    command += ["--save", tmp_path / "first.pt", "--init-method", (tmp_path / "store").as_uri()]
     shared = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "TI_ADSTACK_CACHE": str(tmp_path / "cache"), "TI_OFFLINE_CACHE": "0"}
-    processes = [subprocess.Popen(command, env=shared | {"RANK": k}, stdout=subprocess.PIPE, text=True) for k in "01"]
-    try:
-        printed = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
-    assert losses_in(printed[0])[-1] < losses_in(printed[0])[0] / 10
+    done = subprocess.run(command, env=shared, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert losses_in(done.stdout)[-1] < losses_in(done.stdout)[0] / 10
 
     targets, parameters, gradients = torch.load(tmp_path / "first.pt")
     angle = rate = torch.zeros_like(targets)

@@ -253,17 +253,12 @@ class KernelOperation:
         moved = [m for m, n in enumerate(signature.written) if n in moving]
         vectors = [np.zeros(arrays[n].shape) if tangents[n] is None else tangents[n] for n in moving]
         sources, targets = [arrays[n] for n in moving], [arrays[signature.written[m]] for m in moved]
-        found: list = []
-
-        def give() -> None:
-            for m, target in zip(moved, targets, strict=True):
-                if cotangents and cotangents[m] is not None:
-                    memory.assign(target.grad, cotangents[m])
+        seeds, found = cotangents and [cotangents[m] for m in moved], list[Any]()
 
         def run() -> None:
             launch = functools.partial(signature.instance.kernel, *args)
             with signature.sandbox().entered(lambda: kept.seed if kept else 0):
-                found.extend(forward_mode.push(launch, sources, vectors, targets, give if cotangents else None))
+                found.extend(forward_mode.push(launch, sources, vectors, targets, seeds))
 
         kept.constants.around(run) if kept and kept.constants else run()
         count = len(signature.written) + len(signature.returned)

@@ -207,7 +207,7 @@ class SimulationOperation:
         moving = [n for n, port in enumerate(ports) if port.gradient]
         moved = [m for m, port in enumerate(results) if port.gradient]
         vectors = [np.zeros(ports[n].shape) if tangents[n] is None else tangents[n] for n in moving]
-        give = None if cotangents is None else functools.partial(_give, memory, results, cotangents)
+        seeds = cotangents and [cotangents[m] for m in moved]
 
         def run_again(function: Callable[[], Any]) -> None:
             function()
@@ -216,15 +216,14 @@ class SimulationOperation:
 
         with kept.pullback.rewound(functools.partial(_comparison, results)) as (function, agrees):
             sources, targets = [ports[n].owner for n in moving], [results[m].owner for m in moved]
-            of_results, of_gradients = forward_mode.push(lambda: run_again(function), sources, vectors, targets, give)
+            of_results, of_gradients = forward_mode.push(lambda: run_again(function), sources, vectors, targets, seeds)
         return spread(of_results, moved, len(results)), spread(of_gradients, moving, len(inputs))
 
 
 def _give(memory: Memory, ports: Sequence[Port], cotangents: Sequence[Array | None]) -> None:
-    with unwatched():
-        for port, cotangent in zip(ports, cotangents, strict=True):
-            if port.gradient and cotangent is not None:
-                port.gradient.write(memory, cotangent)
+    for port, cotangent in zip(ports, cotangents, strict=True):
+        if port.gradient and cotangent is not None:
+            port.gradient.write(memory, cotangent)
 
 
 def _private_copy(memory: Memory, array: Array) -> Array:

@@ -19,9 +19,9 @@ def push(
     inputs: Sequence[Any],
     vectors: Sequence[Any],
     outputs: Sequence[Any],
-    give: Callable[[], None] | None,
+    cotangents: Sequence[Any] | None,
 ) -> tuple[list[np.ndarray], list[np.ndarray] | None]:
-    """The tangents of the outputs. If `give` writes their gradients, the tangents of the inputs' gradients too."""
+    """The tangents of the outputs, and with `cotangents` those of the inputs' gradients."""
 
     def run() -> None:
         # So that whatever Python writes to an input replaces it, and is not taken for its true starting value.
@@ -30,16 +30,18 @@ def push(
                 (_add_to_field if isinstance(memory, ti.Field) else _add_to_ndarray)(memory, 0)
         function()
 
-    with along(inputs, vectors, with_gradients=give is not None) as motion:
+    with along(inputs, vectors, with_gradients=cotangents is not None) as motion:
         for memory in outputs:
             motion.meet(memory, "an output")
-        if give is None:
+        if cotangents is None:
             run()
             return list(map(motion.tangent, outputs)), None
         with ti.ad.Tape(ti.ndarray(ti.f32, 1, needs_grad=True), clear_gradients=False):
             run()
             tangents = list(map(motion.tangent, outputs))
-            give()
+            for memory, cotangent in zip(outputs, cotangents, strict=True):
+                if cotangent is not None:
+                    motion.seed(memory, cotangent.numpy(force=True))
         return tangents, list(map(motion.tangent_of_gradient, inputs))
 
 

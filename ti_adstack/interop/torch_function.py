@@ -3,26 +3,37 @@
 from typing import Any
 
 import numpy as np
+import taichi as ti
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ti_adstack.interop import functions, torch_autograd
+from ti_adstack.interop.kernel import BridgedKernel
 
 _held: dict[str, Any] = {}  # arguments that a graph cannot hold, by the strings that stand for them there
 
 
 class TorchFunction(functions.Function):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            own = {name: _for_graph(_lifted(value)) for name, value in keywords.items()}
-            return _call_in_graph(self.handle, tuple([_for_graph(_lifted(value)) for value in args]), own)
-        return torch_autograd.call(self.bridge, args, keywords)
+        if not torch.compiler.is_dynamo_compiling():
+            return torch_autograd.call(self.bridge, args, keywords)
+        is_kernel = isinstance(self.bridge, BridgedKernel)
+        given = [_lifted(value, is_kernel) for value in (*args, *keywords.values())]
+        if any(isinstance(value, (ti.Matrix, ti.Struct)) for value in given):
+            return _call_outside_graph(self.bridge, args, keywords)
+        return _call_in_graph(self.handle, _for_graph(given), tuple(keywords))
 
 
-def _lifted(value: Any) -> Any:
+_call_outside_graph = torch.compiler.disable(
+    torch_autograd.call, reason="A graph cannot follow changes to a Taichi vector or struct. Pass a tuple or a tensor."
+)
+
+
+def _lifted(value: Any, is_kernel: bool) -> Any:
     """Torch compiles anew for each value of a float, unless it is used only in arithmetic with tensors."""
-    is_changing = isinstance(value, float) and not has_static_value(value)
-    return torch.ones((), dtype=torch.float64, device="cpu") * value if is_changing else value
+    if isinstance(value, float) and not has_static_value(value):
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return value.entries if is_kernel and isinstance(value, ti.Matrix) else value
 
 
 def _for_graph(value: Any) -> Any:
@@ -50,7 +61,8 @@ def _from_graph(value: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def _call_in_graph(handle: str, args: tuple, keywords: dict[str, Any]) -> Any:
+def _call_in_graph(handle: str, given: list, names: tuple[str, ...]) -> Any:
     """Dynamo does not look inside. The next stage runs it on tensors without data, and finds the operators."""
-    own = {name: _from_graph(value) for name, value in keywords.items()}
-    return torch_autograd.call(functions.by_handle[handle].bridge, _from_graph(args), own)
+    values, count = _from_graph(given), len(given) - len(names)
+    keywords = dict(zip(names, values[count:], strict=True))
+    return torch_autograd.call(functions.by_handle[handle].bridge, tuple(values[:count]), keywords)
