@@ -49,16 +49,8 @@ class Controller(torch.nn.Module):
         return (state[:, 0] - targets).square().mean()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--small", action="store_true", help="fewer and smaller batches")
-    parser.add_argument("--init-method", default="env://", help="how the processes meet, without torchrun")
-    parser.add_argument("--save", help="a file for the first batch, with the first weights and their gradients")
-    options = parser.parse_args()
+def train(rank, world_size, options):
     iterations, share = (30, 8) if options.small else (300, 256)
-
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", options.init_method, rank=rank, world_size=world_size)
     ti.init(arch=ti.cpu)
     torch.manual_seed(0)  # every process draws the whole batch, and takes its share
     controller = Controller(share)
@@ -76,6 +68,19 @@ def main():
         optimiser.step()
         if rank == 0 and iteration % (iterations // 10) == 0:
             print(f"iteration {iteration}: loss {loss.item():.5f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--small", action="store_true", help="fewer and smaller batches")
+    parser.add_argument("--init-method", default="env://", help="how the processes meet, without torchrun")
+    parser.add_argument("--save", help="a file for the first batch, with the first weights and their gradients")
+    options = parser.parse_args()
+
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", options.init_method, rank=rank, world_size=world_size)
+    train(rank, world_size, options)
+    dist.barrier()  # no process leaves while another still has work with it
     dist.destroy_process_group()
 
 

@@ -17,10 +17,12 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 # It stands for torchrun, and forks so that the slow imports are done once.
 TWO_RANKS = """
-import multiprocessing, os, runpy, sys
+import faulthandler, multiprocessing, os, runpy, sys
 import taichi, torch._dynamo, ti_adstack
 
 def run(rank):
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(200, exit=True)
     os.environ["RANK"], sys.argv = str(rank), sys.argv[1:]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
@@ -28,7 +30,7 @@ ranks = [multiprocessing.get_context("fork").Process(target=run, args=[rank], da
 for rank in ranks:
     rank.start()
 for rank in ranks:
-    rank.join(120)
+    rank.join()
 sys.exit(any(rank.exitcode != 0 for rank in ranks))
 """
 
