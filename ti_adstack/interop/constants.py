@@ -3,8 +3,9 @@
 import weakref
 from collections.abc import Callable, Sequence
 
-from ti_adstack.executor.commands import chained, run_each
+from ti_adstack.executor.commands import run_each
 from ti_adstack.host import kernels
+from ti_adstack.host.stores import slices
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.passes.analysis.footprint import Part
 from ti_adstack.session.dispatch import dispatcher
@@ -20,6 +21,9 @@ class Constants:
         self._registry = dispatcher.registry
         self.parts = [(self._registry.stores.of(buffer), box) for buffer, box, _ in parts]
         self._is_large = any(s.is_sparse for s, _ in self.parts) or sum(s.cost(box) for s, box in self.parts) > _LARGE
+        # Numpy copies small ones in less time than it takes to make a command.
+        is_viewed = not self._is_large and all(store.view is not None for store, _ in self.parts)
+        self.views = [store.view[slices(box)] for store, box in self.parts if is_viewed and store.view is not None]
         self._latest: Callable[[], Values | None] = lambda: None
         self._mark: object = None  # among the events: memory then held the latest values
 
@@ -57,19 +61,26 @@ class Constants:
 class Values:
     def __init__(self, constants: Constants) -> None:
         self._constants, self._snapshot = constants, Snapshot()
-        with kernels.unobserved():
-            for store, box in constants.parts:
+        self._copies = [view.copy() for view in constants.views]
+        for store, box in () if self._copies else constants.parts:
+            with kernels.unobserved():
                 self._snapshot.save(store, box)
-        self.nbytes = self._snapshot.nbytes
+        self.nbytes = self._snapshot.nbytes + sum([copy.nbytes for copy in self._copies])
 
     def around(self, run: Callable[[], None]) -> None:
         """The fields hold these values while `run` runs."""
         if self._constants.still_hold(self):
             return run()
         present = Values(self._constants)
-        with kernels.unobserved():
-            try:
+        try:
+            self._restore()
+            run()
+        finally:
+            present._restore()
+
+    def _restore(self) -> None:
+        for view, copy in zip(self._constants.views, self._copies, strict=True):
+            view[...] = copy
+        if self._snapshot.copies:
+            with kernels.unobserved():
                 run_each(self._snapshot.restoring())
-                run()
-            finally:
-                chained(present._snapshot.restoring())()
