@@ -109,7 +109,9 @@ def implicit(
     return context.implicit(function, args, unknowns, residuals, loss, fixed, solver)
 
 
-def torch_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
+def torch_function(
+    function: Any = None, inputs: Any = None, outputs: Any = None, *, kernel: Any = None
+) -> Callable[..., Any]:
     """Make a differentiable torch function of a kernel over ndarrays, or of a whole simulation on fields.
 
     Of a kernel: it takes the kernel's arguments, with a tensor for each array, or a shape for an array of zeros, and
@@ -117,11 +119,15 @@ def torch_function(function: Any, inputs: Any = None, outputs: Any = None) -> Ca
 
     With `inputs` and `outputs`, which are lists of fields and ndarrays: it takes a tensor for each input and then the
     arguments of `function`, which may launch any kernels, and returns the outputs.
+
+    `kernel` is another name for `function`.
     """
+    if (function is None) == (kernel is None):
+        raise OptionError("torch_function takes one kernel or function.", calling_line(), "Pass it first.")
     _require("torch", "PyTorch")
     from ti_adstack.interop.torch_function import TorchFunction
 
-    return TorchFunction(function, inputs, outputs)
+    return TorchFunction(kernel if function is None else function, inputs, outputs)
 
 
 def jax_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:

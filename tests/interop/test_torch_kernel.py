@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,6 +164,26 @@ def test_refusals(start):
     result = function(x, x, 3, 1)
     start(F64)
     assert "ti.init or ti.reset" in refusal(result.sum().backward)
+
+
+def test_the_kernel_may_be_passed_by_either_name(start):
+    start(F64)
+    x = leaf(3)
+    for function in (torch_function(kernel=multiply), torch_function(function=multiply)):
+        assert torch.allclose(function(x, x, 3, 1), x * x.sin())
+    with pytest.raises(ti_adstack.AdstackError, match="one kernel or function"):
+        torch_function(multiply, kernel=multiply)
+
+
+def test_arrays_on_the_host_are_copied_to_taichis_device_and_numbers_are_not(start):
+    from ti_adstack.interop.torch_tensors import Tensors
+
+    start(F64)
+    framework = Tensors()
+    framework.device, framework.is_on_host = torch.device("meta"), False
+    operation = SimpleNamespace(is_by_value=lambda n: n == 1)
+    array, number = framework.on_device(operation, [leaf(3), leaf()])
+    assert (array.device.type, array.requires_grad, number.device.type) == ("meta", True, "cpu")
 
 
 def test_missing_torch_names_the_extra(monkeypatch):

@@ -29,7 +29,7 @@ def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
     else:
         wanted = [is_recorded and tensor.requires_grad for tensor in inputs]
     operation = bridge.operation(bound, inputs, tuple(wanted))
-    framework.require_device(operation, inputs)
+    given, inputs = inputs, framework.on_device(operation, inputs)
     if is_transformed:
         outputs = _Run.apply(operation, _Draws(), *inputs)[:-2]
     else:
@@ -39,6 +39,10 @@ def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
             outputs = torch_operators.run(torch_operators.name_of(operation), inputs, seed)[:-1]
         else:
             outputs = _Eager.apply(operation, *inputs)
+    if not framework.is_on_host:  # results go where the first array came from
+        arrays = (t for n, t in enumerate(given) if not (bound.is_zeros(n) or operation.is_by_value(n)))
+        home = next((tensor.device for tensor in arrays), framework.device)
+        outputs = [output.to(home) for output in outputs]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

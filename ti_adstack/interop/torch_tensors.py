@@ -29,6 +29,7 @@ class Tensors:
         self._arch = state.device()
         is_shared = self._arch.name == "cuda" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if is_shared else torch.device("cpu")
+        self.is_on_host = not is_shared
 
     # As users pass them
 
@@ -70,9 +71,10 @@ class Tensors:
             return type(value)(map(self.constant, value))
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value), lambda v: v)(value)
 
-    def require_device(self, operation: Operation, inputs: Sequence[Tensor]) -> None:
+    def on_device(self, operation: Operation, inputs: list[Tensor]) -> list[Tensor]:
+        """Arrays on the host are copied to Taichi's GPU. None on a GPU is ever moved."""
         for n, tensor in enumerate(inputs):
-            if tensor.device != self.device and not (tensor.is_cpu and operation.is_by_value(n)):
+            if tensor.device != self.device and not tensor.is_cpu:
                 raise OptionError(
                     f"`{operation.name}` got a tensor on {tensor.device}, and with arch={self._arch.name} "
                     f"Taichi takes tensors on {self.device}.",
@@ -82,6 +84,9 @@ class Tensors:
             if tensor.layout is not torch.strided or tensor.is_complex():
                 reason = f"`{operation.name}` got a sparse or complex tensor, which Taichi cannot read."
                 raise OptionError(reason, calling_line(), "Call .to_dense(), or torch.view_as_real().")
+        if self.is_on_host:
+            return inputs
+        return [tensor if operation.is_by_value(n) else tensor.to(self.device) for n, tensor in enumerate(inputs)]
 
     # While an operation runs
 
