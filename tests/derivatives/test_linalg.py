@@ -180,7 +180,9 @@ def test_what_is_not_followed_is_never_quiet(ring):
     with pytest.raises(UnsupportedError, match="changed in place"):
         run(lambda x: x.sort() or x.fill(1) or x)
     with pytest.warns(AdstackWarning, match="passes no gradient"):
-        run(np.array)
+        run(lambda x: np.array(2 * x))
+    with pytest.warns(AdstackWarning, match="their gradient is lost"), ti.ad.Tape(ring.loss):
+        ring.x.from_numpy(factorised(ring.matrix()).solve(np.array(ring.b.to_numpy())))
     with pytest.raises(SingularError):
         run(lambda x: x, lambda: 0.0 * ring.matrix())
     with pytest.raises(LimitError, match="max_num_triplets=3"), ti.ad.Tape(ring.loss):

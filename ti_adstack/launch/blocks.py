@@ -36,6 +36,7 @@ class Compiled:
     def __init__(self, model: Model, moving: frozenset[Buffer], followed: frozenset[Buffer]) -> None:
         self._model, self.programs = model, BlockPrograms(Blocks(model.program, moving, followed))
         self.tables = list(self.programs.tables.values())
+        self.room: tuple[dict[Any, int], dict[Buffer, Span]] = {}, {}  # for the curvatures, with its rows
 
     @functools.cached_property
     def counting(self) -> Runnable:
@@ -128,8 +129,13 @@ class BlockLaunch:
             return any(len(runs.inputs) and runs.table.gradient.mask.any() for runs in self.runs)
 
     def write_curvatures(self, weights: list[np.ndarray]) -> list[np.ndarray]:
-        numbers = self._rows
-        arrays = self._arrays(numbers, *(b for table in self.tables for b in (table.weights, table.curvatures)))
+        """What it gives is good until the next call for the same kernel, which reuses the memory."""
+        numbers, compiled = self._rows, self.compiled
+        if compiled.room[0] != numbers:
+            compiled.room = {}, {}
+            buffers = (buffer for table in self.tables for buffer in (table.weights, table.curvatures))
+            compiled.room = numbers, self._arrays(numbers, *buffers)
+        arrays = compiled.room[1]
         for table, values in zip(self.tables, weights, strict=True):
             self._view(arrays, table.weights, numbers)[:-1] = values
         self._write("curvatures", numbers, arrays)

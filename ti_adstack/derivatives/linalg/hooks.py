@@ -88,11 +88,13 @@ def _construct(original: Original, instance: Any, *args: Any, **keywords: Any) -
 def _to_numpy(original: Original, memory: Any, *args: Any, **keywords: Any) -> Any:
     """Only a program with sparse matrices gets arrays that are followed."""
     values, runtime = original(memory, *args, **keywords), state.runtime()
-    is_wanted = hasattr(runtime, "adstack_has_matrices") and dispatcher.is_plainly_taping and values.dtype.kind == "f"
-    journal = dispatcher.journal_for_solve() if is_wanted else None
-    if journal is None or (source := vectors.node_of(memory, journal)) is None:
+    if memory.grad is None or not dispatcher.is_plainly_taping or values.dtype.kind != "f":
         return values
-    return vectors.following(values, vectors.Node(journal, values, source.add))
+    journal = dispatcher.journal_for_solve() if hasattr(runtime, "adstack_has_matrices") else None
+    source = vectors.node_of(memory, journal) if journal else None
+    node = vectors.Node(journal, values, source.add) if journal and source else None
+    vectors.exports_of(runtime.target_tape).append((node, calling_line()))
+    return vectors.following(values, node) if node else values
 
 
 def _matrix_free(is_symmetric: bool, original: Original, operator: Any, b: Any, x: Any, *settings: Any) -> Any:

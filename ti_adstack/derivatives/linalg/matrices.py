@@ -176,7 +176,7 @@ def matmul(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any) ->
 
 
 def _times_vector(journal: Journal, product: Any, matrix: Any, vector: Any) -> Any:
-    first, second = node_of(matrix, journal), vectors.node_of(vector, journal)
+    first, second = node_of(matrix, journal), vectors.operand(vector, journal)
     if first.is_constant and second is None:
         return product
     values, right = values_of(matrix, journal), numbers_in(vector)

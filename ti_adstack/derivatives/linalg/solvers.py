@@ -41,7 +41,7 @@ def solve(journal: Journal, run: Callable[[], Any], solver: Any, b: Any) -> Any:
     if solver.matrix is not None and not solver.info():  # Taichi may abort
         reason = "this solver could not factorise its matrix, so the solve has no gradient."
         raise SingularError(reason, calling_line(), "Make the matrix regular, and for LLT positive definite.")
-    solution, source, where = run(), vectors.node_of(b, journal), calling_line()
+    solution, source, where = run(), vectors.operand(b, journal), calling_line()
     factors = solver.adstack_factors = getattr(solver, "adstack_factors", None) or Factors(solver, solver.matrix, None)
     node = factors.node if factors.node and factors.node.journal_round is journal.stores else None
     if source is None and (node is None or node.is_constant):
@@ -71,7 +71,7 @@ def _of_lower_triangle(whole: matrices.Gradient, rows: np.ndarray, columns: np.n
 
 def start_iteration(journal: Journal, run: Callable[[], Any], solver: Any, A: Any, b: Any, *_: Any, **__: Any) -> None:
     run()
-    solver.adstack_right_side = journal.stores, vectors.node_of(b, journal)
+    solver.adstack_right_side = journal.stores, vectors.operand(b, journal)
 
 
 def iterate(journal: Journal, run: Callable[[], Any], solver: Any) -> Any:

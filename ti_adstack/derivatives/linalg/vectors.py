@@ -30,6 +30,7 @@ _SLOPES: dict[Any, Callable[..., tuple]] = {
     np.negative: lambda x: (-1,),
     np.square: lambda x: (2 * x,),
 }
+_KEEP_IT = "Do not copy it into a plain array, as np.array does. If no gradient is meant, use ti.ad.no_grad."
 _JOINS = (np.concatenate, np.stack, np.hstack, np.vstack)
 _REARRANGEMENTS = (np.reshape, np.ravel, np.copy, np.transpose, np.squeeze)
 
@@ -49,8 +50,11 @@ class Node:
         self.values, self.is_used, self._tape = np.array(values), False, weakref.ref(journal.host_tape)
         self._gradient: np.ndarray | None = None
         self._elements: Any = None
+        self.sources: Sequence[Node | None] = ()  # which are used if it is
 
         def adjoint() -> None:
+            for source in filter(None, self.sources if self.is_used else ()):
+                source.is_used = True
             gradient, self._gradient, self._elements = self._gradient, None, None
             if gradient is not None and gradient.any():
                 pull_back(gradient)
@@ -85,7 +89,6 @@ class Node:
 def node_of(value: Any, journal: Journal) -> Node | None:
     """For an array, a float, a field or an ndarray. None for a constant."""
     if isinstance(value, Followed) and value.node and value.node.is_live:
-        value.node.is_used = True
         if value.shape != value.node.values.shape or not np.array_equal(plain(value), value.node.values, True):
             value.node = Node(
                 journal, plain(value), _refusal(f"the array was changed in place before {calling_line()}")
@@ -109,6 +112,29 @@ def node_of(value: Any, journal: Journal) -> Node | None:
     return Node(journal, values, pull_back, Touches(reads=[(store, store.whole, None) for store in vector.stores]))
 
 
+def operand(value: Any, journal: Journal) -> Node | None:
+    """The same, for a vector that a solver or a matrix takes."""
+    node, where = node_of(value, journal), calling_line()
+    if node:
+        node.is_used = True
+    elif isinstance(value, np.ndarray) and (exports := list(exports_of(journal.host_tape))):
+
+        def check_exports() -> None:
+            if left_at := next((line for export, line in exports if not (export and export.is_used)), None):
+                reason = (
+                    f"if this array was made from the values that left the Tape at {left_at}, their gradient is lost."
+                )
+                dispatcher.registry.warn(reason, where, _KEEP_IT)
+
+        on_the_way_down(journal, check_exports)
+    return node
+
+
+def exports_of(host_tape: Any) -> list[tuple[Node | None, Location | None]]:
+    """What `to_numpy` has taken from memory with a gradient."""
+    return vars(host_tape).setdefault("adstack_exports", [])
+
+
 def result(journal: Journal, given: Any, pull_back: Pullback) -> Any:
     """Makes what Taichi has given, a numpy array or an ndarray, carry a gradient."""
     if isinstance(given, np.ndarray):
@@ -117,8 +143,7 @@ def result(journal: Journal, given: Any, pull_back: Pullback) -> Any:
         def check_use() -> None:
             if not node.is_used:
                 reason = "no kernel, field or solver on the Tape took this result as it is, so it passes no gradient."
-                fix = "Do not copy it with np.array or np.asarray. If no gradient is meant, use ti.ad.no_grad."
-                dispatcher.registry.warn(reason, where, fix)
+                dispatcher.registry.warn(reason, where, _KEEP_IT)
 
         on_the_way_down(journal, check_use)
         return followed
@@ -190,9 +215,10 @@ class Followed(np.ndarray):
                 _through_slopes, nodes, [np.ones(np.shape(given[0])) * keywords.get("where", 1)]
             )
         if out is None:
-            return _carrying(journal, values, pull_back)
+            return _carrying(journal, values, pull_back, nodes)
         if journal and isinstance(out, Followed):
             out.node = Node(journal, values, pull_back)
+            out.node.sources = nodes
         elif journal:
             reason = "an array with a gradient is written into a plain one here, which cannot carry it."
             dispatcher.registry.warn(reason, calling_line(), "Write `a = a + b` in place of `a += b`.")
@@ -209,7 +235,9 @@ class Followed(np.ndarray):
         if function.__name__.endswith("_like"):
             return values
         journal = dispatcher.journal_for_solve() if is_followed(self) else None
-        return _carrying(journal, values, _refusal(f"`{function.__name__}` is not followed", calling_line()))
+        return _carrying(
+            journal, values, _refusal(f"`{function.__name__}` is not followed", calling_line()), [self.node]
+        )
 
     def __getitem__(self, index: Any) -> Any:
         if is_followed(self) and self.ndim == 1 and isinstance(index, (int, np.integer)):
@@ -231,7 +259,7 @@ class Followed(np.ndarray):
         values = plain(self).astype(*args, **keywords)
         journal = dispatcher.journal_for_solve() if is_followed(self) else None
         node = journal and node_of(self, journal)
-        return _carrying(journal, values, node.add) if node else values
+        return _carrying(journal, values, node.add, [node]) if node else values
 
     def dot(self, other: Any) -> Any:  # type: ignore[override]
         return np.dot(self, other)
@@ -268,15 +296,16 @@ def _rearranged(move: Callable[..., Any], *parts: Any) -> Any:
             if node:
                 node.add(sums[start:end])
 
-    return _carrying(journal, values, pull_back)
+    return _carrying(journal, values, pull_back, nodes)
 
 
-def _carrying(journal: Journal | None, values: Any, pull_back: Pullback) -> Any:
+def _carrying(journal: Journal | None, values: Any, pull_back: Pullback, sources: Sequence[Node | None]) -> Any:
     if journal and isinstance(values, tuple):
-        return tuple(_carrying(journal, part, pull_back) for part in values)
+        return tuple(_carrying(journal, part, pull_back, sources) for part in values)
     if not (journal and isinstance(values, (np.ndarray, np.floating)) and values.dtype.kind == "f" and values.size):
         return values
     node = Node(journal, values, pull_back)
+    node.sources = sources
     return following(values, node) if isinstance(values, np.ndarray) else node.element(journal, 0)
 
 

@@ -60,7 +60,7 @@ class Pattern:
         numbered = np.arange(1, count + 1, dtype=np.int32)
         upper = sparse.csr_array((numbered, ordered.indices[starts[:-1]], indptr), shape=(size, size))
         self._whole = upper.maximum(upper.T)
-        self._whole.data -= 1
+        self._whole.data = self._whole.data.astype(np.intp) - 1  # in any other type, `take` would copy them
 
     def filled(self, values: np.ndarray) -> sparse.csr_array:
         whole, sums = self._whole, (self._sums @ values.ravel()).astype(np.float64, copy=False)
