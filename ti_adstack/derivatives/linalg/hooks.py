@@ -73,7 +73,7 @@ def _by_rule(rule: Callable[..., Any], is_in_place: bool, original: Original, *a
 def _factorise(original: Original, solver: Any, sparse_matrix: Any) -> None:
     original(solver, sparse_matrix)
     journal = dispatcher.journal_for_solve()
-    is_wanted = journal or dispatcher.registry.has_gradients
+    is_wanted = (journal or dispatcher.registry.has_gradients) and state.device().is_cpu
     node = matrices.node_of(sparse_matrix, journal) if journal else None
     solver.adstack_factors = solvers.Factors(solver, sparse_matrix, node) if is_wanted else None
 
