@@ -73,7 +73,7 @@ class Tensors:
 
     def on_device(self, operation: Operation, inputs: list[Tensor]) -> list[Tensor]:
         """Arrays on the host are copied to Taichi's GPU. None on a GPU is ever moved."""
-        for n, tensor in enumerate(inputs):
+        for tensor in inputs:
             if tensor.device != self.device and not tensor.is_cpu:
                 raise OptionError(
                     f"`{operation.name}` got a tensor on {tensor.device}, and with arch={self._arch.name} "
