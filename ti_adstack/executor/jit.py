@@ -27,6 +27,8 @@ _linking = threading.RLock()  # so that racing first calls create one linker
 _HAS_JIT_LINK = sys.platform != "win32"
 _TRIPLE = llvm.get_process_triple() + ("" if _HAS_JIT_LINK else "-elf")
 _ADDRESSING = {"reloc": "pic", "codemodel": "small"} if _HAS_JIT_LINK else {"reloc": "static", "codemodel": "large"}
+# Builtins that replace what the process exports, which the linker would otherwise prefer.
+_REPLACEMENTS = ("printf",) if sys.platform == "win32" else ()
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -53,7 +55,8 @@ class Compiled:
         self._parts = code, entry, shared
         with _linking:
             functions = [_shared(name, body, target()) for name, body in shared.items()]
-            self._library = _load(code, (entry,), _builtins(), *functions)
+            replacements = [(name, _builtins()[name]) for name in _REPLACEMENTS]
+            self._library = _load(code, (entry,), [_builtins(), *functions], replacements)
         self.address: int = self._library[entry]
 
     def __reduce__(self) -> tuple:
@@ -216,7 +219,7 @@ def _linker() -> llvm.LLJIT:
 
 @functools.cache
 def _builtins() -> llvm.ResourceTracker:
-    return load_helper("builtins", ("__powisf2",))
+    return load_helper("builtins", ("__powisf2", *_REPLACEMENTS))
 
 
 @functools.cache
@@ -224,8 +227,15 @@ def _shared(name: str, text: str, cpu: Processor) -> llvm.ResourceTracker:
     return _load(_object_code(text, (name,), (), cpu), (name,))
 
 
-def _load(code: bytes, exports: Sequence[str], *dependencies: llvm.ResourceTracker) -> llvm.ResourceTracker:
+def _load(
+    code: bytes,
+    exports: Sequence[str],
+    dependencies: Sequence[llvm.ResourceTracker] = (),
+    addresses: Sequence[tuple[str, int]] = (),
+) -> llvm.ResourceTracker:
     builder = llvm.JITLibraryBuilder().add_object_img(code)
+    for name, address in addresses:
+        builder.import_symbol(name, address)
     for dependency in dependencies:
         builder.add_jit_library(dependency.name)
     builder.add_current_process()
