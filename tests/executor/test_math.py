@@ -99,7 +99,7 @@ def worst_error(name, tag, arguments, actual):
     normal = finite & (np.abs(exact) >= info.tiny)
     assert np.all(np.abs(actual[finite & ~normal]) <= info.tiny)
     fraction, exponent = np.frexp(exact[normal])
-    return float(np.max(np.abs(np.ldexp(actual[normal].astype(wide), -exponent) - fraction)) * 2 ** (info.nmant + 1))
+    return float(np.max(np.abs(np.ldexp(actual[normal].astype(wide), -exponent) - fraction))) * 2 ** (info.nmant + 1)
 
 
 @pytest.mark.parametrize("tag", TYPES)
