@@ -246,6 +246,7 @@ def test_a_singular_system_is_an_error_at_the_line(chain):
         chain.gradient(
             lambda: ti_adstack.implicit(residual, unknowns=[chain.x], residuals=[chain.r]), lambda: chain.x.fill(1)
         )
+    assert not chain.x.grad.to_numpy().any()
 
 
 def test_bad_arguments(chain):

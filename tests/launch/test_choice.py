@@ -113,3 +113,19 @@ def test_a_fault_of_our_compiler_stops_no_forward_launch(installed, monkeypatch)
 def test_an_unknown_choice_is_refused():
     with pytest.raises(OptionError, match="Did you mean 'always'"):
         ti_adstack.install(forward="allways")
+
+
+def test_an_array_that_is_given_twice_has_the_loss_of_its_gradient(start):
+    start(forward="taichi")
+    a, loss = ti.ndarray(ti.f32, 1, needs_grad=True), ti.field(ti.f32, (), needs_grad=True)
+    a.fill(5)
+
+    @ti.kernel
+    def update(source: ti.types.ndarray(), target: ti.types.ndarray()):
+        for i in source:
+            target[i] = source[i] * source[i]
+            loss[None] += 3 * source[i]
+
+    with ti.ad.Tape(loss):
+        update(a, a)
+    assert (loss[None], a.grad[0]) == (75, 30)

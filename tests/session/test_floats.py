@@ -202,6 +202,7 @@ def test_a_fill_with_the_first_float_of_a_tape(installed):
 
 
 def test_a_frozen_function_refuses_one(installed):
-    x, loss = field(X), field(0.0)
+    x, loss, frozen = field(X), field(0.0), ti_adstack.freeze(add)
     with pytest.raises(ti_adstack.AdstackError, match="passes a float that has a gradient"), ti.ad.Tape(loss):
-        ti_adstack.freeze(add)(loss, x[0])
+        frozen(loss, float(x[0])), frozen(loss, float(x[0]))
+        frozen(loss, x[0])

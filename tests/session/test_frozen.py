@@ -1,5 +1,8 @@
 """`freeze` does what the function would have done, or says why it cannot."""
 
+import collections
+import math
+
 import numpy as np
 import pytest
 import taichi as ti
@@ -127,6 +130,64 @@ def test_a_variable_that_changes_between_calls_is_followed(scalars, monkeypatch,
     if where == "attribute":
         holder.gain = 2.0
     assert [gradient(x, loss, frozen) for _ in range(3)] == [6] * 3
+
+
+def test_what_changes_inside_an_object_is_followed(scalars):
+    x, loss = scalars
+    slotted = type("Slotted", (), {"__slots__": ["gain"]})()
+    slotted.gain, holders = 1.0, [np.ones(3), [1.0] * 200, ti.Vector([1.0, 1.0]), collections.deque([1.0, 1.0])]
+    frozen = ti_adstack.freeze(lambda held=holders: weigh(x, loss, slotted.gain * math.prod(h[1] for h in held)))
+    for count, holder in enumerate(holders):
+        assert [gradient(x, loss, frozen) for _ in range(3)] == [3 * 2**count] * 3
+        holder[1] = 2.0
+    assert [gradient(x, loss, frozen) for _ in range(3)] == [48] * 3
+    slotted.gain = 0.0
+    assert gradient(x, loss, frozen) == 0
+
+
+@pytest.mark.parametrize("state", ["counter", "iterator", "generator"])
+def test_state_that_moves_on_is_compared_at_every_call(scalars, state):
+    (x, loss), count, gains, generator = scalars, 0, iter([1, 1, 1, 2]), np.random.default_rng(1)
+
+    def by_counter():
+        nonlocal count
+        count += 1
+        weigh(x, loss, 1 + (count > 3))
+
+    frozen = ti_adstack.freeze(
+        {
+            "counter": by_counter,
+            "iterator": lambda: weigh(x, loss, next(gains)),
+            "generator": lambda: weigh(x, loss, 1 + (0.94 < generator.random() < 0.95)),  # the fourth draw
+        }[state]
+    )
+    with pytest.warns(ti_adstack.AdstackWarning, match="moves on with each call"):
+        frozen(), frozen(), frozen()
+    with pytest.raises(FreezeError, match="differs"):
+        frozen()
+
+
+def test_an_array_that_is_made_at_each_call_serves_if_it_is_only_read(scalars):
+    (x, loss), start, calls = scalars, np.array(2, np.float32), []
+
+    @ti.kernel
+    def count(total: ti.types.ndarray()):
+        total[0] += 1
+
+    @ti_adstack.freeze
+    def simulate():
+        calls.append(None)
+        x.from_numpy(start.astype(np.float64))
+        weigh(x, loss, 1.0)
+
+    for value in (2, 2, 2, 2, 3):
+        start[()] = value
+        assert gradient(x, loss, simulate) == 2 * value
+    assert len(calls) == 3
+    frozen = ti_adstack.freeze(lambda: count(np.zeros(1)))
+    frozen()
+    with pytest.raises(FreezeError, match="differs"):
+        frozen()
 
 
 def test_a_second_run_that_differs_is_refused_at_its_line(scalars):

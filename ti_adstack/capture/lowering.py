@@ -22,6 +22,7 @@ class Lowered:
     returned: list[Buffer]
     # A parallel loop hands out the old values of an outer local, so only a launch in our own order can be replayed.
     fixes_order: bool
+    aliased: tuple[Buffer, ...]  # the arrays that were given for several parameters
 
 
 def lower(source: trace.Trace, aliases: Mapping[Buffer, Buffer] | None = None) -> Lowered:
@@ -32,7 +33,7 @@ def lower(source: trace.Trace, aliases: Mapping[Buffer, Buffer] | None = None) -
         recipes.no_activate(lowering.b, container)
     lowering.body(source.body)
     program = Program(source.name, source.where, lowering.b.finish(), source.fast_math)
-    return Lowered(program, lowering.returned, lowering.fixes_order)
+    return Lowered(program, lowering.returned, lowering.fixes_order, tuple((aliases or {}).values()))
 
 
 class _Lowering(Expressions):

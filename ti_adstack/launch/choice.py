@@ -70,6 +70,8 @@ def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, i
         return "its adjoint needs its random draws, or values that it has to record"
     if model.fixes_order and (is_replayed or (model.activity.ops and not model.is_native)):
         return "its result depends on the order of its iterations"
+    if model.activity.ops and not model.is_native and model.written & model.read & set(model.lowered.aliased):
+        return "it writes to an array that was given twice, where Taichi may read the value from before"
     if is_replayed and (model.draws or model.prints):
         return "a replay must draw the same numbers, and print nothing"
     if is_replayed and kernels.takes_mutable_values(instance.kernel):

@@ -211,6 +211,8 @@ class Dispatcher(ModeSwitch, Watching):
         journal, events, key, index = self._journal, registry.events, element.key, element.indices
         if self.script and has_tracked(tape, [value]):
             self.script.refuse("stores a float that has a gradient")
+        if not element.has_gradient and has_tracked(tape, [value]) and not state.runtime().grad_replaced:
+            floats_of(tape).seeded[key] = calling_line()
         if element.has_gradient and hasattr(tape, "adstack_floats") and not hasattr(tape, "adstack_journal"):
             journal = self.journal_of(tape, _Opener(Options(**(self.installed or {}))))
         if not events or events[-1][0] is not key:
@@ -372,6 +374,11 @@ class Dispatcher(ModeSwitch, Watching):
         ):
             script.refuse_read("reads a field or an ndarray")
 
+        def writes_arrays() -> bool:
+            with contextlib.suppress(AdstackError):
+                return not hooks.is_watched(kernel) or self.instance_for(kernel, args).writes_out(args)
+            return True
+
         def run() -> Launch | None:
             call()
             launch, tape = self.known_launch(kernel, args), state.runtime().target_tape
@@ -382,7 +389,7 @@ class Dispatcher(ModeSwitch, Watching):
             )
             return launch if is_plain else None
 
-        script.call(kernel, args, run)
+        script.call(kernel, args, writes_arrays, run)
 
     def run_all(
         self, launches: list[Launch], events: Sequence[tuple], note: Note, untaped: Callable[[], Command]

@@ -9,11 +9,13 @@ from typing import Any
 
 import taichi as ti
 
+from ti_adstack.errors import calling_line
 from ti_adstack.executor.commands import Command, chained, run_each
 from ti_adstack.host import kernels, state
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.overwrites import Note
+from ti_adstack.session.python.follower import has_tracked
 from ti_adstack.session.scripts import Action, Block, Call, Script, Taped, Write, key_of
 from ti_adstack.session.variables import Variables
 
@@ -58,6 +60,8 @@ class Frozen:
             return self._function(*args, **keywords)
         key = (key_of(args), key_of(keywords), runtime.target_tape is not None, runtime.grad_replaced)
         known = self._known.pop(key, None)
+        if known and has_tracked(runtime.target_tape, [*args, *keywords.values()]):
+            known = None  # its key is that of a plain float
         if known and (known.launches is not dispatcher.registry.launches or known.variables.have_changed()):
             known = None
         if known and known.replay:
@@ -71,14 +75,19 @@ class Frozen:
 
     def _run(self, args: tuple, keywords: dict[str, Any], earlier: _Known | None) -> _Known:
         launches, variables = dispatcher.registry.launches, Variables(self._function, [*args, *keywords.values()])
-        script = dispatcher.script = Script(self._name, earlier.script if earlier else None)
+        script = dispatcher.script = Script(self._name, earlier.script if earlier else None, variables)
         try:
             result = self._function(*args, **keywords)
         finally:
             dispatcher.script = None
         script.finish(result)
-        variables.forget_changed()
-        replay = functools.partial(run_each, _commands(script.actions)) if earlier else None
+        if earlier and variables.running:
+            reason = (
+                f"the frozen function `{self._name}` uses `{variables.running}`, which moves on with each call. "
+                "So its Python runs every time, and what it launches is compared with the last call."
+            )
+            dispatcher.registry.warn(reason, calling_line(), "Move that out of the function.")
+        replay = functools.partial(run_each, _commands(script.actions)) if earlier and not variables.running else None
         return _Known(script, result, variables, launches, replay)
 
 

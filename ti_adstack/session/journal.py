@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ti_adstack.compile.instance import Instance
-from ti_adstack.errors import AdstackError, BudgetError, Location, calling_line
+from ti_adstack.errors import AdstackError, Location, calling_line
 from ti_adstack.executor.commands import run_each
-from ti_adstack.host import annexes, sparse_copies
+from ti_adstack.host import annexes, forward_mode, sparse_copies
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
@@ -21,7 +21,7 @@ from ti_adstack.options import Options
 from ti_adstack.session.log import Log, Round
 from ti_adstack.session.python.follower import Follower
 from ti_adstack.session.registry import Registry
-from ti_adstack.session.steps import CallStep, LaunchStep, key_of
+from ti_adstack.session.steps import CallStep, LaunchStep, SolveStep, key_of
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
 
@@ -210,7 +210,9 @@ class Journal:
             adjoints = Counter(step.launch.instance for step in launches if step.is_differentiated)
             self._adjoints = statistics, adjoints, len(launches)
         count = self._adjoints[2]
-        may_be_refused_late = self.tape.is_hard and any(step.counts_trips for step in steps)
+        # Only the way down finds a system singular, or a trip count too large for the budget.
+        may_be_refused_late = not is_repeat and any(isinstance(step, SolveStep) for step in steps)
+        may_be_refused_late |= self.tape.is_hard and any(step.counts_trips for step in steps)
         gradients = self._save_gradients() if may_be_refused_late else None
         summary = Round(
             self._where, count, statistics, 2 * self._frozen_launches > count, is_repeat, self.stores.device.is_cpu
@@ -228,8 +230,7 @@ class Journal:
             with self.python.without_leftovers(self._registry.leftovers):
                 backward()
             annexes.hand_over()
-        except BudgetError:
-            # A trip count that depends on data is known only when the backward pass gets there.
+        except Exception:
             run_each(gradients.restoring() if gradients else ())
             raise
         finally:
@@ -255,10 +256,14 @@ class Journal:
 
     def _save_gradients(self) -> Snapshot:
         gradients = Snapshot()
-        for step in (step for step in self.tape.steps if isinstance(step, LaunchStep)):
+        for step in self.tape.steps:
             for store, box, op in (*step.touches.reads, *step.touches.writes):
-                if op and op.buffer.grad and not store.is_structure:
+                if store.is_structure or store.is_destroyed or not isinstance(store, HostStore):
+                    continue
+                if isinstance(step, LaunchStep) and op and op.buffer.grad:
                     gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
+                elif isinstance(step, SolveStep) and (gradient := forward_mode.gradient_store(store, self.stores)):
+                    gradients.save(gradient, box)
         return gradients
 
 

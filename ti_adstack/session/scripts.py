@@ -10,6 +10,7 @@ import taichi as ti
 from ti_adstack.errors import FreezeError, Location, calling_line
 from ti_adstack.host import arguments, forward_mode, kernels
 from ti_adstack.launch.launch import Launch
+from ti_adstack.session.variables import Variables, base_of
 
 
 class Call(NamedTuple):
@@ -68,9 +69,9 @@ def key_of(value: Any) -> Hashable:
 
 
 class Script:
-    def __init__(self, name: str, earlier: "Script | None") -> None:
+    def __init__(self, name: str, earlier: "Script | None", variables: Variables) -> None:
         """It raises at the first thing that it sees done otherwise than in the `earlier` run."""
-        self.name, self._earlier = name, earlier
+        self.name, self._earlier, self._variables = name, earlier, variables
         self.actions: list[Action] = []
         self._open: list[list[Action]] = [self.actions]
         self._marks: list[tuple[Hashable, Location | None]] = []
@@ -78,12 +79,15 @@ class Script:
         self._arrays: dict[int, Any] = dict(earlier._arrays) if earlier else {}
         self._contents = {key: _contents(array) for key, array in self._arrays.items()}
 
-    def call(self, kernel: Any, args: tuple, run: Callable[[], Launch | None]) -> None:
+    def call(
+        self, kernel: Any, args: tuple, writes_arrays: Callable[[], bool], run: Callable[[], Launch | None]
+    ) -> None:
         """`run` makes the call, and gives its launch if that can be run again with no help from Taichi."""
         name = kernel.func.__name__
         if kernel.return_type is not None:
             self.refuse_read(f"takes the value that `{name}` returns")
-        self._mark((kernel, key_of(args)), f"this launch of `{name}`")
+        keys = [self._array_key(arg, writes_arrays()) if isinstance(arg, np.ndarray) else key_of(arg) for arg in args]
+        self._mark((kernel, *keys), f"this launch of `{name}`")
         arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray) or hasattr(arg, "data_ptr")}
         self._arrays |= arrays
         self._require_unchanged(arrays)
@@ -121,6 +125,7 @@ class Script:
         self._require_unchanged(self._arrays)
         self._mark(("result", key_of(result)), "what it returns, or the place where it ends,")
         self._earlier = None
+        self._variables.settle(list(self._arrays.values()))
 
     def refuse_read(self, what: str) -> NoReturn:
         self.refuse(f"{what} here, and a replay has no Python to give the value to")
@@ -129,6 +134,12 @@ class Script:
         raise FreezeError(
             f"the frozen function `{self.name}` {what}.", calling_line(), "Move this out of the function."
         )
+
+    def _array_key(self, array: np.ndarray, may_be_written: bool) -> Hashable:
+        """One that the function makes anew, from variables that are watched, is as good as the last one like it."""
+        is_new = self._variables.is_complete and not self._variables.reaches(base_of(array))
+        is_constant = is_new and not (may_be_written or self._variables.reaches(array))
+        return array.shape, array.strides, array.dtype, _contents(array) if is_constant else (array.ctypes.data,)
 
     def _mark(self, key: Hashable, what: str) -> None:
         position, where = len(self._marks), calling_line()
@@ -140,7 +151,7 @@ class Script:
                 f"the frozen function `{self.name}` was called with the same arguments as before, and yet {what} "
                 f"differs from the first call{before}.",
                 where,
-                "Pass what changes as an argument, or keep it in a field. Arrays count by identity: make them once.",
+                "Pass what changes as an argument, or keep it in a field. Make once the arrays that kernels write.",
             )
 
     def _require_unchanged(self, arrays: dict[int, Any]) -> None:

@@ -190,3 +190,10 @@ def test_what_cannot_be_nested_names_its_line(start):
             function()
         assert caught.value.where.file == __file__
         assert dispatcher.mode is None
+
+
+def test_a_seed_from_a_float_with_a_gradient_is_refused(installed):
+    chain = Chain()
+    with pytest.raises(UnsupportedError, match=r"(?s)makes this seed.*2 \* chain.stiffness"), ti.ad.Tape(chain.loss):
+        chain.energy.grad[None] = 2 * chain.stiffness[None]
+        chain.by_grad()

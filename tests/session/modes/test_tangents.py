@@ -79,7 +79,15 @@ def test_a_float_that_moves_cannot_come_back_through_python(start):
         for moving in (x[None] * 2, returned):
             with pytest.raises(UnsupportedError, match="through Python"):
                 add(moving)
+        with pytest.raises(UnsupportedError, match="through Python"):
+            y[None] += returned
     assert (returned, y.dual[None]) == (15, 5)
+    with ti.ad.FwdMode(y, x):
+        y[None] = 0.0
+        add(2.0)
+        y[None] += 1
+        y[None] *= x[None] ** 2
+    assert (y[None], y.dual[None]) == (7 * 9, 2 * 9 + 7 * 6)
 
 
 def test_forward_mode_inside_a_tape_is_refused(installed):

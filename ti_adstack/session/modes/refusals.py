@@ -50,6 +50,10 @@ def can_nest(launch: Launch, gradient: Buffer) -> bool:
 
 def require_constant(journal: Journal, gradient: HostStore) -> None:
     """What earlier steps wrote to it must not have had a derivative."""
+    floats = journal.python.floats
+    if floats and gradient.key in floats.seeded:
+        fix = "Make the seed in a kernel. If no derivative is meant, say so with float()."
+        raise cannot_nest("Python makes this seed from a float with a gradient", floats.seeded[gradient.key], fix)
     for step in journal.tape.steps:
         if isinstance(step, LaunchStep) and step.is_differentiated and gradient in step.boxes:
             written = {op.buffer for store, _, op in step.touches.writes if store is gradient}

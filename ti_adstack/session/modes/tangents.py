@@ -6,7 +6,7 @@ adjoint of a value is the tangent of that gradient. So the first is kept in `.gr
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from ti_adstack.memory.stores import restore
 from ti_adstack.passes.spectral.factors import is_decomposition
 from ti_adstack.session import bare
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
-from ti_adstack.session.python.follower import floats_of
+from ti_adstack.session.python.follower import floats_of, has_tracked
 from ti_adstack.session.session import Session
 from ti_adstack.tape.steps import Step
 
@@ -41,6 +41,12 @@ class Keeper(Protocol):
         """Of launches that take no array, it may be shown only one for each model."""
 
     def before_write(self, element: Element) -> None: ...
+
+
+class _Moving(NamedTuple):
+    """The origin of a float that Python read."""
+
+    tangent: float
 
 
 class TangentMode(Mode):
@@ -254,18 +260,35 @@ class TangentMode(Mode):
             raise UnsupportedError(reason, calling_line(), _IN_A_BLOCK)
 
     def track(self, element: Element, value: Any) -> Any:
-        """A float that moves is marked, so that it is refused if it comes back."""
-        store = self.stores.of(element.memory) if isinstance(element.memory, Buffer) else self.stores.get(element.key)
+        """A float that moves is marked. Stored, it brings its tangent along. Given to a kernel, it is refused."""
+        store = self._store_of(element)
         tangent = store and self._manager and not forward_mode.is_in_no_grad() and self.tangent_store(store)
-        if store and tangent and twins.read_element(tangent, store.element(element.indices)):
-            return floats_of(self._manager).track_element(element, value, 0)
+        if store and tangent and (speed := twins.read_element(tangent, store.element(element.indices))):
+            return floats_of(self._manager).ledger.track(value, _Moving(speed), 0)
         return value
+
+    def _store_of(self, element: Element) -> HostStore | None:
+        return self.stores.of(element.memory) if isinstance(element.memory, Buffer) else self.stores.get(element.key)
+
+    def _carries_tangent(self, element: Element, value: Any) -> bool:
+        """Writes that of a marked float, if it is known and the element has room for it."""
+        if self._is_second_order() or not has_tracked(self._manager, [value]) or not (store := self._store_of(element)):
+            return False
+        speed, tangent, box = value.ledger.tangent_of(value), self.tangent_store(store), store.element(element.indices)
+        if speed is None or tangent is None:
+            return False
+        if not forward_mode.is_in_no_grad():
+            twins.write_element(tangent, box, speed)
+            self._written.add([(store, box, None)])
+        return True
 
     def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
         return functools.partial(Element, memory) if self.registry.runtime.target_tape is None else None
 
     def before_write(self, element: Element, value: Any, write: Command) -> None:
         """As under a Tape, what is written before any launch has touched it is an input, and keeps its tangent."""
+        if self._carries_tangent(element, value):
+            return
         require_plain([self.registry.runtime.target_tape, self._manager], [value])
         if self._keeper:
             self._keeper.before_write(element)

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import taichi as ti
@@ -42,16 +42,10 @@ _SLOPES: dict[np.ufunc, Slopes] = {
 }
 
 
-class Origin(Protocol):
-    """An element that Python read, or a float that a kernel returned."""
-
-    def add_gradient(self, gradient: float) -> None: ...
-
-
 class Node(NamedTuple):
     value: float
     position: int  # how many steps of the Tape come before its latest origin
-    origin: Any = None
+    origin: Any = None  # an element that Python read, or a float that a kernel returned
     slopes: Slopes | None = None
     operands: tuple = ()  # each a value, and its node or None
 
@@ -65,8 +59,9 @@ class Ledger:
         self.is_open = True
         self._claimed: set[int] = set()
         self._gradients: dict[int, float] = {}
+        self._tangents: list[float | None] = []
 
-    def track(self, value: Any, origin: Origin, position: int) -> "Tracked":
+    def track(self, value: Any, origin: Any, position: int) -> "Tracked":
         return self._add(value, Node(float(value), position, origin))
 
     def derive(self, value: Any, slopes: Slopes, operands: tuple) -> "Tracked":
@@ -108,11 +103,20 @@ class Ledger:
             if node.slopes is None:
                 node.origin.add_gradient(gradient)
                 continue
-            with np.errstate(all="ignore"):
-                slopes = node.slopes(np.float64(node.value), *(np.float64(value) for value, _ in node.operands))
-            for (_, operand), slope in zip(node.operands, slopes, strict=True):
-                if operand is not None:
-                    self.add_gradient(operand, gradient * float(slope))
+            for operand, slope in _slopes_of(node):
+                self.add_gradient(operand, gradient * slope)
+
+    def tangent_of(self, value: "Tracked") -> float | None:
+        """In forward mode. None unless each of its origins knows its own."""
+        known = self._tangents
+        for node in self.nodes[len(known) : value.node + 1]:
+            if node.slopes is None:
+                known.append(getattr(node.origin, "tangent", None))
+                continue
+            terms = [(known[operand], slope) for operand, slope in _slopes_of(node)]
+            is_known = all(tangent is not None for tangent, _ in terms)
+            known.append(sum(tangent * slope for tangent, slope in terms if tangent) if is_known else None)
+        return known[value.node]
 
     def clear(self) -> None:
         """The floats that outlive it keep only an empty ledger alive."""
@@ -122,6 +126,14 @@ class Ledger:
     def _add(self, value: Any, node: Node) -> "Tracked":
         self.nodes.append(node)
         return _tracked(value, self, len(self.nodes) - 1)
+
+
+def _slopes_of(node: Node) -> list[tuple[int, float]]:
+    """For those of its operands that are nodes."""
+    assert node.slopes
+    with np.errstate(all="ignore"):
+        slopes = node.slopes(np.float64(node.value), *(np.float64(value) for value, _ in node.operands))
+    return [(index, float(slope)) for (_, index), slope in zip(node.operands, slopes, strict=True) if index is not None]
 
 
 def _following(function: Callable[..., Any], ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..., Any]:

@@ -48,6 +48,7 @@ class Floats:
         self.read: dict[Hashable, set[tuple[int, ...]]] = {}  # the indices, by the key of the memory
         self.stored: dict[Hashable, set[tuple[int, ...]]] = {}
         self.used: set[Hashable] = set()  # the keys of the memory from which a float has flowed back
+        self.seeded: dict[Hashable, Location | None] = {}  # where one was stored in memory that has no gradient
         self._arguments: dict[int, tuple[Launch, Sequence[Tracked]]] = {}  # by the position of the step
         self._patches = Patches()
         self.carriers = Carriers(self.ledger.holds)
