@@ -193,8 +193,8 @@ def test_fields_and_gradients_are_left_as_they_were(mesh):
 
 
 def test_a_pattern_is_found_once_while_it_holds(mesh, monkeypatch):
-    made, original = [], assembly.Pattern.__init__
-    monkeypatch.setattr(assembly.Pattern, "__init__", lambda *args: made.append(original(*args)))
+    made, original = [], assembly.SparsityPattern.__init__
+    monkeypatch.setattr(assembly.SparsityPattern, "__init__", lambda *args: made.append(original(*args)))
     for seed, stiffness, count in ((7, 1, 1), (7, 2, 1), (8, 2, 2)):
         mesh.shuffle(seed)
         mesh.stiffness[None] = stiffness

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import taichi as ti
 
-from ti_adstack.compile.scalars import Scalars
+from ti_adstack.compile.scalars import ScalarGradients
 from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
@@ -28,7 +28,7 @@ def test_arguments_and_results_have_gradients(each_backend, n):
     args = (2.0, ti.Vector([1.0, 3.0]), spring(k=5.0, count=7), 0.5)
     launch = Launch(dispatcher.own_instance(energy._primal, args), args)
     params = {param.name: param for param in launch.instance.trace.scalars}
-    launch = launch.with_scalar_gradients(Scalars((params["a"], params["v[1]"], params["s.k"]), returned=True))
+    launch = launch.with_scalar_gradients(ScalarGradients((params["a"], params["v[1]"], params["s.k"]), returned=True))
     forward = Forward(launch, is_taped=False)
     forward.once(launch)()
     np.testing.assert_allclose(forward.result.to_numpy(), [9.5, 14], rtol=1e-3)

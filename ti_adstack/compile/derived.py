@@ -10,7 +10,7 @@ from ti_adstack.capture.trace import CellCall, Trace, walk
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import Context
-from ti_adstack.compile.scalars import NO_SCALARS, Scalars, with_scalar_gradients
+from ti_adstack.compile.scalars import NO_SCALARS, ScalarGradients, with_scalar_gradients
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.host.arguments import Arrays
 from ti_adstack.host.hidden_fields import stored_factors
@@ -126,13 +126,15 @@ class DerivedInstance(Instance):
         self._trace, self.is_validated, self.warn = base.trace, False, base.warn
         self.name, self.launch_stock = f"{base.name} ({recipe.title})", self._refuse_stock  # type: ignore[assignment]
 
-    def model(self, arrays: Arrays, repeatable: bool, scalars: Scalars = NO_SCALARS) -> Model:
+    def model(self, arrays: Arrays, repeatable: bool, scalars: ScalarGradients = NO_SCALARS) -> Model:
         return super().model({buffer: arrays[buffer] for buffer in self.trace.arrays}, repeatable, scalars)
 
     def may_write(self, field: Buffer) -> bool:
         return self.base.may_write(self.views.homes.get(field, Home(field)).buffer)
 
-    def _model(self, aliases: dict[Buffer, Buffer], scalars: Scalars, repeatable: bool, context: Context) -> Model:
+    def _model(
+        self, aliases: dict[Buffer, Buffer], scalars: ScalarGradients, repeatable: bool, context: Context
+    ) -> Model:
         trace, recipe = self.trace, self.recipe
         arrays = [aliases.get(part, part) for array in trace.arrays for part in (array, array.grad) if part]
         casts = self._cast([*trace.fields, *arrays, *_cleared(trace)])

@@ -11,7 +11,7 @@ from ti_adstack.capture.trace import Trace, walk, written_by
 from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import COMPILING, Context
-from ti_adstack.compile.scalars import NO_SCALARS, Scalars, with_scalar_gradients
+from ti_adstack.compile.scalars import NO_SCALARS, ScalarGradients, with_scalar_gradients
 from ti_adstack.errors import AdstackError, UnsupportedError
 from ti_adstack.executor.commands import Clock
 from ti_adstack.host import frontend, kernels, state
@@ -64,7 +64,7 @@ class Instance:
     def binder(self) -> Binder:
         return Binder(self.kernel, self.trace, self.device.is_cpu)
 
-    def model(self, arrays: Arrays, repeatable: bool, scalars: Scalars = NO_SCALARS) -> Model:
+    def model(self, arrays: Arrays, repeatable: bool, scalars: ScalarGradients = NO_SCALARS) -> Model:
         is_ordered = (repeatable or self.options.deterministic) and self._may_differ_on_replay
         key: tuple = (is_ordered, scalars, True)
         if arrays:
@@ -140,7 +140,9 @@ class Instance:
         assert isinstance(trace, Trace)
         return written_buffers(lower(trace).program.body)
 
-    def _analyse(self, repeatable: bool, scalars: Scalars, is_direct: bool, *aliases: tuple[Buffer, Buffer]) -> Model:
+    def _analyse(
+        self, repeatable: bool, scalars: ScalarGradients, is_direct: bool, *aliases: tuple[Buffer, Buffer]
+    ) -> Model:
         trace = self.trace
         if any(field.handle.tree.destroyed for field in trace.fields):
             raise AdstackError(f"`{self.name}` uses a field whose SNode tree was destroyed.", self.where)
@@ -151,7 +153,9 @@ class Instance:
         context = Context(self.options, self.device, self.scratch, trace.check_bounds, is_direct)
         return self._model(dict(aliases), scalars, repeatable, context)
 
-    def _model(self, aliases: dict[Buffer, Buffer], scalars: Scalars, repeatable: bool, context: Context) -> Model:
+    def _model(
+        self, aliases: dict[Buffer, Buffer], scalars: ScalarGradients, repeatable: bool, context: Context
+    ) -> Model:
         return disk_cache.model_of(with_scalar_gradients(lower(self.trace, aliases), scalars), repeatable, context)
 
 

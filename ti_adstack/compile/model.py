@@ -13,7 +13,7 @@ from ti_adstack.ir.ops import Accumulate, Atomic, Foreign, Loop, Parallel, Print
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
-from ti_adstack.passes.analysis.footprint import Footprint, Footprints, Part
+from ti_adstack.passes.analysis.footprint import BufferPart, Footprint, Footprints
 from ti_adstack.passes.analysis.hazards import Hazards, Resolution
 from ti_adstack.passes.analysis.influence import influence
 from ti_adstack.passes.analysis.intervals import Intervals
@@ -226,7 +226,9 @@ class Case:
     def footprint(self) -> Footprint:
         if self._shift:
             first, offsets = self._shift
-            moved = ([Part(b, shifted(box, offsets.get(b)), op) for b, box, op in parts] for parts in first.footprint)
+            moved = (
+                [BufferPart(b, shifted(box, offsets.get(b)), op) for b, box, op in parts] for parts in first.footprint
+            )
             return Footprint(*moved)
         resolution = self.resolution
         if self.model.is_native:

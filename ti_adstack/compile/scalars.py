@@ -10,19 +10,19 @@ from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import Type
 
 
-class Scalars(NamedTuple):
+class ScalarGradients(NamedTuple):
     """Which of a kernel's scalars have a gradient."""
 
     arguments: tuple[Param, ...] = ()  # floats among its trace's `scalars`
     returned: bool = False  # every float that it returns
 
 
-NO_SCALARS = Scalars()
+NO_SCALARS = ScalarGradients()
 
 
 @functools.cache
 def argument_buffer(position: int, type: Type) -> Buffer:
-    """Holds the argument at this position in `Scalars.arguments`."""
+    """Holds the argument at this position in `ScalarGradients.arguments`."""
     gradient = Buffer("argument.grad", type, (), Space.SCALAR, is_gradient=True)
     return Buffer("argument", type, (), Space.SCALAR, gradient)
 
@@ -32,7 +32,7 @@ def returned_gradient(position: int, type: Type) -> Buffer:
     return Buffer("returned.grad", type, (), Space.SCALAR, is_gradient=True)
 
 
-def with_scalar_gradients(lowered: Lowered, scalars: Scalars) -> Lowered:
+def with_scalar_gradients(lowered: Lowered, scalars: ScalarGradients) -> Lowered:
     """`lowered` must be fresh, since its `returned` buffers are changed."""
     for position, buffer in enumerate(lowered.returned if scalars.returned else ()):
         if buffer.type.is_float:

@@ -12,7 +12,7 @@ from typing import Any
 from ti_adstack.executor.commands import NativeCommand
 from ti_adstack.host import storage, tree_layouts
 from ti_adstack.host.storage import Box
-from ti_adstack.host.tree_layouts import MOST_AXES, Layout
+from ti_adstack.host.tree_layouts import MOST_AXES, LevelLayout
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.spans import Span, out_of_memory
 
@@ -40,7 +40,7 @@ def _function(name: str) -> Any:
     return ctypes.PYFUNCTYPE(*_SIGNATURES[name])(tree_layouts.library()[f"adstack_{name}"])
 
 
-def layout_of(buffer: Buffer) -> Layout | None:
+def layout_of(buffer: Buffer) -> LevelLayout | None:
     """None if only Taichi's kernels can serve this sparse field or structure."""
     return tree_layouts.of_buffer(buffer) if storage.is_on_host() else None
 
@@ -48,7 +48,7 @@ def layout_of(buffer: Buffer) -> Layout | None:
 class SavedValues:
     """The elements of a box that are not zero."""
 
-    def __init__(self, leaf: Layout, box: Box) -> None:
+    def __init__(self, leaf: LevelLayout, box: Box) -> None:
         self._leaf, self._box = leaf, _Box(leaf.address)
         spans = dict(zip(leaf.level.axes, box, strict=True))
         for axis in range(leaf.level.rank):
@@ -61,7 +61,7 @@ class SavedValues:
 
 
 class SavedStructure:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: LevelLayout) -> None:
         self._top = layout.top
         self._bytes = _taken(_function("save_structure")(self._top.address))
         self.nbytes = len(self._bytes)
@@ -70,19 +70,19 @@ class SavedStructure:
         _function("restore_structure")(self._top.address, self._bytes)
 
 
-def clear(leaf: Layout, only_inactive: bool = False) -> None:
+def clear(leaf: LevelLayout, only_inactive: bool = False) -> None:
     """It activates and deactivates nothing."""
     _function("clear_values")(leaf.address, None, only_inactive)
 
 
-def scatter(leaf: Layout, values: Span, indices: Span, count: int) -> NativeCommand:
+def scatter(leaf: LevelLayout, values: Span, indices: Span, count: int) -> NativeCommand:
     """`indices` has a row for each value, whose first entry is negative if there is no value."""
     axes, code = leaf.level.axes, tree_layouts.library()["adstack_restore_trail"]
     words = array("Q", [code, 0, 0, leaf.address, values.address, indices.address, count, len(axes), *axes])
     return NativeCommand(words, (leaf, values, indices))
 
 
-def move_gradients(annex: Layout, gradient: Layout, move: int) -> None:
+def move_gradients(annex: LevelLayout, gradient: LevelLayout, move: int) -> None:
     _function("move_gradients")(annex.address, gradient.address, move)
 
 

@@ -67,7 +67,7 @@ def key_of(memory: Any) -> Hashable:
     return id(memory.arr) if isinstance(memory, ti.Ndarray) else memory
 
 
-class Listener(Protocol):
+class ElementListener(Protocol):
     script: Any
     mode: Any
 
@@ -77,7 +77,7 @@ class Listener(Protocol):
     def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None: ...
 
 
-def attach(listener: Listener, patches: Patches) -> None:
+def attach(listener: ElementListener, patches: Patches) -> None:
     """Each accessor makes its own getter and setter, perhaps before the hooks are in place. Properties go in front."""
     for_field, for_ndarray = ti.Field._initialize_host_accessors, ti.Ndarray._initialize_host_accessor
     attachment = object()  # the catalogue may be another by the next one
@@ -111,7 +111,7 @@ def _ndarray_of(accessor: Any) -> Any:
     return accessor.adstack_owner()
 
 
-def _watched_getter(listener: Listener, memory_of: Callable[[Any], Any]) -> property:
+def _watched_getter(listener: ElementListener, memory_of: Callable[[Any], Any]) -> property:
     def get(accessor: Any) -> Callable[..., Any]:
         track, getter = listener.read_element(), vars(accessor)["getter"]
         if track is None or (memory := memory_of(accessor)) is None:
@@ -124,7 +124,7 @@ def _watched_getter(listener: Listener, memory_of: Callable[[Any], Any]) -> prop
     return property(get, lambda accessor, getter: vars(accessor).update(getter=getter))
 
 
-def _watched_setter(listener: Listener, memory_of: Callable[[Any], Any]) -> property:
+def _watched_setter(listener: ElementListener, memory_of: Callable[[Any], Any]) -> property:
     def get(accessor: Any) -> Callable[..., None]:
         setter, memory = vars(accessor)["setter"], memory_of(accessor)
 

@@ -57,7 +57,7 @@ def derivative_of(
         raise _bad_option(f"argnums={argnums!r} is not a position or a tuple of different ones.", "Count from 0.")
     inner = getattr(function, "func", None)
     takes_self = getattr(inner, "classfunc", False) and not inspect.ismethod(function)
-    call = _Derivative(function, positions, not isinstance(argnums, tuple), of_scalar, with_value)
+    call = _FunctionDerivative(function, positions, not isinstance(argnums, tuple), of_scalar, with_value)
     details = SimpleNamespace(has_print=False, classfunc=takes_self)
 
     def derivative(*args: Any, **keywords: Any) -> Any:
@@ -73,7 +73,7 @@ def derivative_of(
     return derivative
 
 
-class _Derivative(NamedTuple):
+class _FunctionDerivative(NamedTuple):
     function: Callable[..., Any]
     positions: tuple[int, ...]
     is_single: bool  # as against a tuple of derivatives

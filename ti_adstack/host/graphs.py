@@ -8,10 +8,10 @@ from taichi.graph._graph import Graph, GraphBuilder, Sequential
 from ti_adstack.host.patches import Patches
 
 # Kernels, each with its arguments. None if the graph was built while nobody was looking.
-Calls = list[tuple[Any, list[Any]]] | None
+GraphCalls = list[tuple[Any, list[Any]]] | None
 
 
-def attach(run_graph: Callable[[Calls, Callable[[], None]], None], patches: Patches) -> None:
+def attach(run_graph: Callable[[GraphCalls, Callable[[], None]], None], patches: Patches) -> None:
     """`run_graph(calls, run)` is called in place of `run`."""
 
     def begin(original: Callable[..., None], builder: Any, *args: Any) -> None:

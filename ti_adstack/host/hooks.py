@@ -21,7 +21,7 @@ _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
 _NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
 
 
-class Listener(elements.Listener, Protocol):
+class Listener(elements.ElementListener, Protocol):
     script: Any  # if it is set, each call goes through `call_in_script`, and it is told of each write
     mode: Any  # if it is set, every adjoint is ours
 
@@ -40,7 +40,7 @@ class Listener(elements.Listener, Protocol):
 
     def launch_adjoint(self, kernel: Any, args: tuple) -> None: ...
 
-    def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None: ...
+    def run_graph(self, calls: graphs.GraphCalls, run: Callable[[], None]) -> None: ...
 
     def current_carriers(self) -> carriers.Carriers | None: ...
 

@@ -127,7 +127,7 @@ def level_of(node: Any) -> Level:
     return Level(node.id, node)
 
 
-class Search(NamedTuple):
+class CellSearch(NamedTuple):
     """The arguments with which a kernel visits the cells of a level that have memory and may lie in a box."""
 
     level: Level
@@ -138,7 +138,7 @@ class Search(NamedTuple):
     size: int
 
 
-def search(level: Level, box: Box) -> tuple[Search, Storage]:
+def search(level: Level, box: Box) -> tuple[CellSearch, Storage]:
     """With the list of the owner's cells that the search reads."""
     if level.owner:
         ratios = zip(box, level.cells_in(level.owner), strict=True)
@@ -148,7 +148,7 @@ def search(level: Level, box: Box) -> tuple[Search, Storage]:
     span = [max(min(n, end - start), 0) for n, (start, end) in zip(level.block, box, strict=True)]
     starts, ends = zip(*box, strict=True)
     count = owners.count * math.prod(span)
-    return Search(level, owners.array, per_axis(starts), per_axis(ends), per_axis(span), count), owners
+    return CellSearch(level, owners.array, per_axis(starts), per_axis(ends), per_axis(span), count), owners
 
 
 def _allocated(level: Level, box: Box) -> Storage:

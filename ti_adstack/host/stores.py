@@ -12,7 +12,7 @@ from ti_adstack.errors import AdstackError
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays, contents, copies, direct_copies, fields, storage
 from ti_adstack.host.state import Device
-from ti_adstack.host.tree_layouts import Layout
+from ti_adstack.host.tree_layouts import LevelLayout
 from ti_adstack.ir.nodes import Buffer, Const, Space
 from ti_adstack.memory.dense import DenseMemory, Direction, row_major
 from ti_adstack.memory.heap import Heap, Lease
@@ -84,7 +84,7 @@ class HostStore(Store):
         return min(self._leaf.bytes_to_search(), boxes.volume(box) * self.buffer.type.size)
 
     @functools.cached_property
-    def _leaf(self) -> Layout | None:
+    def _leaf(self) -> LevelLayout | None:
         return direct_copies.layout_of(self.buffer) if self.buffer.container else None
 
     def restore_box(self, box: Box, values: Span) -> Command:
@@ -121,7 +121,7 @@ class HostStore(Store):
         if self.members:
             return _Together([copies.save_field(member, box) for member in self.members])
         if self.array:
-            return Values(self, box, self.read(box))
+            return SavedBox(self, box, self.read(box))
         saved = copies.save_structure(self.buffer) if self.is_structure else copies.save_field(self.buffer, box)
         self._sparse_bytes = max(self._sparse_bytes, saved.nbytes)
         return saved
@@ -161,7 +161,7 @@ class HostStore(Store):
             self._tensor[slices(box)] = self._tensor.new_tensor(values)
 
 
-class Values(NamedTuple):
+class SavedBox(NamedTuple):
     """What a box held, as a numpy array."""
 
     store: HostStore

@@ -22,7 +22,7 @@ _FOR_KERNELS = ("find_cell", "reach_cell", "append", "release_cell", "release_li
 _FOR_TAPES = ("save_structure", "restore_structure", "save_values", "clear_values", "restore_values", "restore_trail")
 
 
-class _Record(ctypes.Structure):
+class _LevelStruct(ctypes.Structure):
     """`Level` of csrc/trees.h."""
 
     _fields_ = (
@@ -34,23 +34,23 @@ class _Record(ctypes.Structure):
 
 
 @dataclasses.dataclass(eq=False)
-class Layout:
+class LevelLayout:
     """Of one level. A field is a level with one cell, its element."""
 
     level: Level
-    parent: "Layout | None"
+    parent: "LevelLayout | None"
     root: int
     offset: int  # of a node, in the cell above
     cell_size: int
     pool: BlockPool | None
-    record: _Record = dataclasses.field(default_factory=_Record)
+    record: _LevelStruct = dataclasses.field(default_factory=_LevelStruct)
 
     @property
     def address(self) -> int:
         return ctypes.addressof(self.record)
 
     @property
-    def top(self) -> "Layout":
+    def top(self) -> "LevelLayout":
         return self.parent.top if self.parent else self
 
     @property
@@ -74,7 +74,7 @@ class Layout:
 @dataclasses.dataclass
 class _Known:
     runtime: Runtime | None = None
-    trees: dict[Buffer, dict[int, Layout]] = dataclasses.field(default_factory=dict)  # by structure, then by node
+    trees: dict[Buffer, dict[int, LevelLayout]] = dataclasses.field(default_factory=dict)  # by structure, then by node
 
 
 _known: weakref.WeakKeyDictionary[fields.Catalogue, _Known] = weakref.WeakKeyDictionary()
@@ -88,17 +88,17 @@ def library() -> Any:
     return jit.load_helper("sparse", [f"adstack_{name}" for name in (*_FOR_KERNELS, *_FOR_TAPES, "move_gradients")])
 
 
-def of_buffer(buffer: Buffer) -> Layout | None:
+def of_buffer(buffer: Buffer) -> LevelLayout | None:
     """Of a sparse field, or of the top sparse level of a structure."""
     node = buffer.handle.snode if buffer.container else buffer.handle.ptr
     return _layouts(buffer.structure or buffer).get(node.id)
 
 
-def of_container(container: Container) -> Layout | None:
+def of_container(container: Container) -> LevelLayout | None:
     return _layouts(container.structure).get(container.handle.ptr.id)
 
 
-def _layouts(structure: Buffer) -> dict[int, Layout]:
+def _layouts(structure: Buffer) -> dict[int, LevelLayout]:
     catalogue = fields.catalogue()
     known = _known.get(catalogue) or _known.setdefault(catalogue, _Known())
     if structure not in known.trees:
@@ -107,7 +107,7 @@ def _layouts(structure: Buffer) -> dict[int, Layout]:
     return known.trees[structure]
 
 
-def _lay_out(top: Level, known: _Known) -> dict[int, Layout]:
+def _lay_out(top: Level, known: _Known) -> dict[int, LevelLayout]:
     levels, tree = [*top.path, top, *top.below], fields.catalogue().tree_of(top.node)
     if any(level.kind not in _KINDS or not (level.kind == "place" or level.below) for level in levels):
         return {}
@@ -117,12 +117,12 @@ def _lay_out(top: Level, known: _Known) -> dict[int, Layout]:
         if not known.runtime:
             return {}
     tree.address = root = tree.address or block_pools.root_of(first or top)
-    layouts: dict[int, Layout] = {}
+    layouts: dict[int, LevelLayout] = {}
     for level in levels:
         node, runtime = level.node, known.runtime
         pool = block_pools.pool_of(level, runtime) if runtime and level.kind in ALLOCATING else None
         size = state.ir_type(node.data_type()).size if level.kind == "place" else node.cell_size_bytes
-        layout = Layout(level, layouts.get(node.parent.id), root, node.offset_bytes_in_parent_cell, size, pool)
+        layout = LevelLayout(level, layouts.get(node.parent.id), root, node.offset_bytes_in_parent_cell, size, pool)
         if not _is_as_expected(layout):
             return {}
         layouts[level.id] = layout
@@ -130,7 +130,7 @@ def _lay_out(top: Level, known: _Known) -> dict[int, Layout]:
     return layouts
 
 
-def _is_as_expected(layout: Layout) -> bool:
+def _is_as_expected(layout: LevelLayout) -> bool:
     """Its node ends where the next begins, but for padding. Its bits can be read as words."""
     level, parent = layout.level, layout.level.node.parent
     starts = [parent.get_ch(k).offset_bytes_in_parent_cell for k in range(parent.get_num_ch())]
@@ -141,7 +141,7 @@ def _is_as_expected(layout: Layout) -> bool:
     return is_aligned and 0 <= room - layout.node_size < 16 and level.cells < 2**31
 
 
-def _fill_record(layout: Layout, runtime: Runtime | None) -> None:
+def _fill_record(layout: LevelLayout, runtime: Runtime | None) -> None:
     level, record = layout.level, layout.record
     record.kind, record.cells, record.cell_size = _KINDS.index(level.kind), level.cells, layout.cell_size
     record.offset, record.root, record.rank = layout.offset, layout.root, level.rank

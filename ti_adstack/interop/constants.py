@@ -7,7 +7,7 @@ from ti_adstack.executor.commands import run_each
 from ti_adstack.host import kernels
 from ti_adstack.host.stores import slices
 from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.passes.analysis.footprint import Part
+from ti_adstack.passes.analysis.footprint import BufferPart
 from ti_adstack.session.dispatch import dispatcher
 
 # Smaller ones are copied at every call, which takes less time than asking who has written to them.
@@ -17,29 +17,29 @@ _LARGE = 2**16  # bytes
 class Constants:
     """Some parts of fields. Calls share one copy of large ones for as long as nothing has written to them."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[BufferPart]) -> None:
         self._registry = dispatcher.registry
         self.parts = [(self._registry.stores.of(buffer), box) for buffer, box, _ in parts]
         self._is_large = any(s.is_sparse for s, _ in self.parts) or sum(s.cost(box) for s, box in self.parts) > _LARGE
         # Numpy copies small ones in less time than it takes to make a command.
         is_viewed = not self._is_large and all(store.view is not None for store, _ in self.parts)
         self.views = [store.view[slices(box)] for store, box in self.parts if is_viewed and store.view is not None]
-        self._latest: Callable[[], Values | None] = lambda: None
+        self._latest: Callable[[], SavedConstants | None] = lambda: None
         self._mark: object = None  # among the events: memory then held the latest values
 
     @staticmethod
-    def of(parts: Sequence[Part]) -> "Constants | None":
+    def of(parts: Sequence[BufferPart]) -> "Constants | None":
         return Constants(parts) if parts else None
 
-    def now(self) -> "Values":
+    def now(self) -> "SavedConstants":
         values = self._latest()
         if values is None or not self.still_hold(values):
-            values = Values(self)
+            values = SavedConstants(self)
             self._latest = weakref.ref(values)
             self._leave_mark()
         return values
 
-    def still_hold(self, values: "Values") -> bool:
+    def still_hold(self, values: "SavedConstants") -> bool:
         registry = self._registry
         if not self._is_large or values is not self._latest() or dispatcher.registry is not registry:
             return False
@@ -58,7 +58,7 @@ class Constants:
             events.append((self._mark, ()))
 
 
-class Values:
+class SavedConstants:
     def __init__(self, constants: Constants) -> None:
         self._constants, self._snapshot = constants, Snapshot()
         self._copies = [view.copy() for view in constants.views]
@@ -71,7 +71,7 @@ class Values:
         """The fields hold these values while `run` runs."""
         if self._constants.still_hold(self):
             return run()
-        present = Values(self._constants)
+        present = SavedConstants(self._constants)
         try:
             self._restore()
             run()

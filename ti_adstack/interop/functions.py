@@ -11,11 +11,11 @@ from ti_adstack.interop.kernel import BridgedKernel
 from ti_adstack.interop.operations import Bridge
 from ti_adstack.interop.simulation import BridgedSimulation
 
-by_handle: "weakref.WeakValueDictionary[str, Function]" = weakref.WeakValueDictionary()
-_saved: list["Function"] = []  # those that only this process can load
+by_handle: "weakref.WeakValueDictionary[str, BridgedFunction]" = weakref.WeakValueDictionary()
+_saved: list["BridgedFunction"] = []  # those that only this process can load
 
 
-class Function:
+class BridgedFunction:
     """It has no state of its own, so a copy is the function itself."""
 
     def __init__(self, function: Any, inputs: Any = None, outputs: Any = None) -> None:
@@ -28,10 +28,10 @@ class Function:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__}>"
 
-    def __deepcopy__(self, memo: dict) -> "Function":
+    def __deepcopy__(self, memo: dict) -> "BridgedFunction":
         return self
 
-    def __copy__(self) -> "Function":
+    def __copy__(self) -> "BridgedFunction":
         return self
 
     def __reduce__(self) -> tuple:

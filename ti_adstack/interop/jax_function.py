@@ -11,7 +11,7 @@ from ti_adstack.errors import AdstackError, OptionError, UnsupportedError, calli
 from ti_adstack.host import state
 from ti_adstack.interop import functions
 from ti_adstack.interop.jax_arrays import Buffers, Traced, callback
-from ti_adstack.interop.operations import ONE_AT_A_TIME, Bridge, Call, Operation, is_float
+from ti_adstack.interop.operations import ONE_AT_A_TIME, BoundCall, Bridge, Operation, is_float
 from ti_adstack.interop.simulation import BridgedSimulation
 from ti_adstack.interop.tickets import Tickets
 from ti_adstack.session.dispatch import dispatcher
@@ -22,7 +22,7 @@ _MOST_PULLED_SIMULATIONS, _MOST_PULLED_KERNELS = 4, 4096
 _WORD = jax.ShapeDtypeStruct((), np.uint32)
 
 
-class JaxFunction(functions.Function):
+class JaxFunction(functions.BridgedFunction):
     def __init__(self, function: Any, inputs: Any = None, outputs: Any = None) -> None:
         super().__init__(function, inputs, outputs)
         is_simulation = isinstance(self.bridge, BridgedSimulation)
@@ -42,7 +42,7 @@ class JaxFunction(functions.Function):
         if key not in self._compiled:
             if len(self._compiled) >= _MOST_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
-            self._compiled[key] = jax.jit(_Staging(self.bridge, call, layouts, self._tickets).differentiable(traced))
+            self._compiled[key] = jax.jit(_TracedCall(self.bridge, call, layouts, self._tickets).differentiable(traced))
         given = [None if call.is_zeros(n) else array for n, array in enumerate(inputs)]
         outputs = self._compiled[key](_seed(rng) if may_draw else None, given)
         _wait()
@@ -72,10 +72,12 @@ def _seed(rng: Any) -> tuple[Any, bool]:
     return jax.random.bits(rng, dtype=np.uint32), False
 
 
-class _Staging:
+class _TracedCall:
     """The calls with the same shapes and the same Python arguments. Inputs that were given as shapes are None."""
 
-    def __init__(self, bridge: Bridge, call: Call, layouts: Sequence[jax.ShapeDtypeStruct], tickets: Tickets) -> None:
+    def __init__(
+        self, bridge: Bridge, call: BoundCall, layouts: Sequence[jax.ShapeDtypeStruct], tickets: Tickets
+    ) -> None:
         self._bridge, self._call, self._layouts, self._tickets = bridge, call, layouts, tickets
         self._where = calling_line()
 

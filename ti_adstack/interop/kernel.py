@@ -10,11 +10,11 @@ import taichi as ti
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
-from ti_adstack.compile.scalars import Scalars
+from ti_adstack.compile.scalars import ScalarGradients
 from ti_adstack.errors import OptionError, UnsupportedError, calling_line
 from ti_adstack.host import arguments, kernels, state
-from ti_adstack.interop.kernel_operation import KernelOperation, Signature
-from ti_adstack.interop.operations import Array, Call, Framework, Needs, Result, dtype_name, is_float
+from ti_adstack.interop.kernel_operation import CallSignature, KernelOperation
+from ti_adstack.interop.operations import AnyArray, BoundCall, Framework, Needs, ResultType, dtype_name, is_float
 from ti_adstack.ir.nodes import Buffer, Param, Space
 from ti_adstack.ir.ops import Atomic, Load
 from ti_adstack.session.dispatch import dispatcher
@@ -31,15 +31,15 @@ class BridgedKernel:
         self._arrays = {k for k, type in enumerate(self._declared) if isinstance(type, ti.types.ndarray)}
         self._templates = [k for k, type in enumerate(self._declared) if isinstance(type, ti.template)]
         self._numbers = {k: found for k, type in enumerate(self._declared) if (found := kernels.numbers_of(type))}
-        self._signatures: dict[tuple, Signature] = {}
+        self._signatures: dict[tuple, CallSignature] = {}
         self._types: tuple[Any, dict[int, str]] = None, {}
         if any(kernels.numbers_of(type) is None for type in self.kernel.return_type or ()):
             reason = f"`{self.name}` returns a struct, which is not an array."
             raise UnsupportedError(reason, self.where, "Return its members as a tuple.")
 
-    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[Call, list[Array]]:
+    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[BoundCall, list[AnyArray]]:
         given = list(kernels.bind_arguments(self.kernel, self._bound + args, keywords))
-        inputs: dict[int, Array] = {}
+        inputs: dict[int, AnyArray] = {}
         zeros = []
         for k, value in enumerate(given):
             is_array = framework.is_array(value)
@@ -63,9 +63,9 @@ class BridgedKernel:
             if inputs[k] is None:
                 fix = f"Pass a {framework.name}, or a shape such as (n, 3) for an array of zeros."
                 raise self._bad(k, f"is an array, and got a {type(shape).__name__}", fix)
-        return Call(tuple(given), {}, tuple(inputs), tuple(zeros)), list(inputs.values())
+        return BoundCall(tuple(given), {}, tuple(inputs), tuple(zeros)), list(inputs.values())
 
-    def operation(self, call: Call, inputs: Sequence[Array], wanted: tuple[bool, ...]) -> KernelOperation:
+    def operation(self, call: BoundCall, inputs: Sequence[AnyArray], wanted: tuple[bool, ...]) -> KernelOperation:
         types = [(array.dtype, array.ndim) for array in inputs]
         key = (call.places, call.zeros, wanted, *types, *[call.args[k] for k in self._templates])
         signature = self._signatures.get(key)
@@ -75,7 +75,7 @@ class BridgedKernel:
             signature = self._signatures[key] = self._signature(call, inputs, wanted)
         return KernelOperation(signature, call.args, wanted)
 
-    def _signature(self, call: Call, inputs: Sequence[Array], wanted: tuple[bool, ...]) -> Signature:
+    def _signature(self, call: BoundCall, inputs: Sequence[AnyArray], wanted: tuple[bool, ...]) -> CallSignature:
         places: Any = call.places
         arrays = [n for n, k in enumerate(places) if k in self._arrays]
         # What a kernel writes is known only from an instance. It is most often the arrays that were given as shapes.
@@ -99,22 +99,22 @@ class BridgedKernel:
         returned = [self._returned(type) for type in self.kernel.return_type or ()]
         loaded = {op.buffer for op in model.activity.around if isinstance(op, (Load, Atomic))}
         read = [n for buffer, n in buffers.items() if buffer in loaded]
-        return Signature(
+        return CallSignature(
             instance,
             kernels.compiled_check(self.kernel, tuple(args)),
             places,
             buffers,
             written,
-            [Result((), dtype_name(inputs[n]), is_float(inputs[n])) for n in written],
+            [ResultType((), dtype_name(inputs[n]), is_float(inputs[n])) for n in written],
             returned,
             with_gradient,
             numbers,
-            Scalars(tuple(sources), any(wanted) and any(result.has_gradient for result in returned)),
+            ScalarGradients(tuple(sources), any(wanted) and any(result.has_gradient for result in returned)),
             list(sources.values()),
             Needs(sorted(read + numbers), [m for m, n in enumerate(written) if n in read]),
         )
 
-    def _placeholder(self, place: int, array: Array, has_gradient: bool) -> Any:
+    def _placeholder(self, place: int, array: AnyArray, has_gradient: bool) -> Any:
         """All that Taichi's front end asks of an array. Only the extents of an element matter, so the rest may vary."""
         inner = getattr(self._declared[place].dtype, "ndim", 0)
         shape = [int(extent) if axis >= array.ndim - inner else 1 for axis, extent in enumerate(array.shape)]
@@ -130,7 +130,7 @@ class BridgedKernel:
         return {buffer: names[buffer.name] for buffer in instance.trace.arrays}
 
     def _sources(
-        self, instance: Instance, places: Sequence[int], inputs: Sequence[Array], numbers: Sequence[int]
+        self, instance: Instance, places: Sequence[int], inputs: Sequence[AnyArray], numbers: Sequence[int]
     ) -> dict[Param, tuple[int, int]]:
         """For each scalar that comes from an input: which one, and where in its flattened elements."""
         found = {}
@@ -155,7 +155,7 @@ class BridgedKernel:
             reason = f"`{self.name}` returns nothing and writes none of its ndarray arguments, so it has no result."
             raise UnsupportedError(reason, self.where, "Write the result to an ndarray argument.")
 
-    def _number(self, place: int, value: Array) -> Array:
+    def _number(self, place: int, value: AnyArray) -> AnyArray:
         """An array that is given for a scalar, a vector or a matrix."""
         shape, dtype = self._numbers[place][0], self._type_of(place)
         if tuple(value.shape) != shape:
@@ -166,11 +166,11 @@ class BridgedKernel:
         return value
 
     @staticmethod
-    def _returned(annotation: Any) -> Result:
+    def _returned(annotation: Any) -> ResultType:
         numbers = kernels.numbers_of(annotation)
         assert numbers
         type = kernels.scalar_type(numbers[1])
-        return Result(numbers[0], type.numpy.name, type.is_float)
+        return ResultType(numbers[0], type.numpy.name, type.is_float)
 
     def _type_of(self, place: int) -> str | None:
         """Of the elements of an array or a number, if it is declared. `float` and `int` depend on `ti.init`."""

@@ -13,15 +13,15 @@ import numpy as np
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Case
-from ti_adstack.compile.scalars import NO_SCALARS, Scalars
+from ti_adstack.compile.scalars import NO_SCALARS, ScalarGradients
 from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import kernels, state
 from ti_adstack.interop import tangents as forward_mode
-from ti_adstack.interop.constants import Constants, Values
-from ti_adstack.interop.operations import Array, Memory, Needs, Result, Seed, spread
+from ti_adstack.interop.constants import Constants, SavedConstants
+from ti_adstack.interop.operations import AnyArray, ArrayAccess, Needs, ResultType, Seed, spread
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.backward import Backward, Usage
+from ti_adstack.launch.backward import AdjointStats, Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded, Seeds
@@ -47,7 +47,7 @@ class _Plan:
 
 
 @dataclasses.dataclass(eq=False)
-class Signature:
+class CallSignature:
     """What the calls with the same types and templates have in common. Inputs go by their position among the inputs."""
 
     instance: Instance
@@ -55,11 +55,11 @@ class Signature:
     places: Sequence[int]  # of the inputs among the kernel's parameters
     buffers: dict[Buffer, int]
     written: list[int]
-    results: list[Result]  # of those, without their shapes
-    returned: list[Result]
+    results: list[ResultType]  # of those, without their shapes
+    returned: list[ResultType]
     with_gradient: set[int]
     numbers: list[int]  # the inputs that are passed by value
-    scalars: Scalars
+    scalars: ScalarGradients
     sources: list[tuple[int, int]]  # of each of `scalars.arguments`: its input, and its place in the flattened input
     may_need: Needs
 
@@ -85,7 +85,7 @@ class Signature:
 
 
 class _Kept(NamedTuple):
-    constants: Values | None
+    constants: SavedConstants | None
     seed: int
     recorded: Recorded
     recorder: tuple[Case, Forward] | None
@@ -98,7 +98,7 @@ class _Kept(NamedTuple):
 class KernelOperation:
     __slots__ = ("_args", "_signature", "name", "wanted", "without_gradient")
 
-    def __init__(self, signature: Signature, args: tuple, wanted: Sequence[bool]) -> None:
+    def __init__(self, signature: CallSignature, args: tuple, wanted: Sequence[bool]) -> None:
         self._signature, self._args, self.name, self.wanted = signature, args, signature.instance.name, wanted
         self.without_gradient: Sequence[int] = signature.without_gradient
 
@@ -129,10 +129,10 @@ class KernelOperation:
     def is_by_value(self, position: int) -> bool:
         return position in self._signature.numbers
 
-    def results(self, inputs: Sequence[Array]) -> list[Result]:
+    def results(self, inputs: Sequence[AnyArray]) -> list[ResultType]:
         signature = self._signature
         written = zip(signature.written, signature.results, strict=True)
-        return [Result(inputs[n].shape, kind[1], kind[2]) for n, kind in written] + signature.returned
+        return [ResultType(inputs[n].shape, kind[1], kind[2]) for n, kind in written] + signature.returned
 
     def require_gradient(self, position: int) -> None:
         signature = self._signature
@@ -141,7 +141,9 @@ class KernelOperation:
             reason = f"argument `{name}` of `{self.name}` needs a gradient, and is declared with needs_grad=False."
             raise UnsupportedError(reason, calling_line(), "Change the declaration, or cut the gradient of the array.")
 
-    def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
+    def run(
+        self, memory: ArrayAccess, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], seed: Seed
+    ) -> tuple[Any, Needs]:
         signature, arrays = self._signature, list(inputs)
         self._require_fields()
         for n in signature.only_read:
@@ -178,12 +180,12 @@ class KernelOperation:
 
     def pull(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: _Kept | None,
-        inputs: Sequence[Array | None],
-        outputs: Sequence[Array | None],
-        cotangents: Sequence[Array | None],
-        gradients: Sequence[Array | None],
+        inputs: Sequence[AnyArray | None],
+        outputs: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None],
+        gradients: Sequence[AnyArray | None],
         layouts: Sequence[tuple[Sequence[int], Any]],
     ) -> None:
         signature, arrays, adjoints = self._signature, list(inputs), list(gradients)
@@ -237,11 +239,11 @@ class KernelOperation:
 
     def push(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: _Kept | None,
-        inputs: Sequence[Array],
-        tangents: Sequence[Array | None],
-        cotangents: Sequence[Array | None] | None,
+        inputs: Sequence[AnyArray],
+        tangents: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None] | None,
     ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
         signature, args = self._signature, list(self._numbers(inputs, ())[0])
         self._require_fields()
@@ -264,7 +266,7 @@ class KernelOperation:
         count = len(signature.written) + len(signature.returned)
         return spread(found[0], moved, count), spread(found[1], moving, len(inputs))
 
-    def _adjoint(self, memory: Memory, launch: Launch, plan: _Plan, kept: _Kept | None) -> Command:
+    def _adjoint(self, memory: ArrayAccess, launch: Launch, plan: _Plan, kept: _Kept | None) -> Command:
         if kept and kept.recorder:
             launch.case, forward = kept.recorder  # for which two arrays may have been one and the same
         else:
@@ -278,14 +280,16 @@ class KernelOperation:
             plan.backward = BackwardTemplate(backward, _note)
         return kernels.unobserved()(backward.command(kept.recorded if kept else NOTHING, False, _note))
 
-    def _seeds_of_returned(self, cotangents: Sequence[Array | None]) -> list[float]:
+    def _seeds_of_returned(self, cotangents: Sequence[AnyArray | None]) -> list[float]:
         seeds: list[float] = []
         for result, cotangent in zip(self._signature.returned, cotangents, strict=True):
             if result.has_gradient:
                 seeds += np.ravel(np.zeros(result.shape) if cotangent is None else cotangent.tolist()).tolist()
         return seeds
 
-    def _with_spans(self, memory: Memory, bindings: dict, arrays: Sequence[Array], adjoints: Any) -> dict[Any, Any]:
+    def _with_spans(
+        self, memory: ArrayAccess, bindings: dict, arrays: Sequence[AnyArray], adjoints: Any
+    ) -> dict[Any, Any]:
         for buffer, n in self._signature.buffers.items():
             bindings[buffer] = Span(arrays[n], memory.address(arrays[n]))
             if adjoints and buffer.grad:
@@ -303,7 +307,7 @@ class KernelOperation:
         numbers = signature.instance.binder.numbers(args)
         return args, numbers, (*shapes, *[numbers[param] for param in signature.integers])
 
-    def _launch(self, memory: Memory, args: tuple, arrays: Sequence[Array], adjoints: Sequence[Any]) -> Launch:
+    def _launch(self, memory: ArrayAccess, args: tuple, arrays: Sequence[AnyArray], adjoints: Sequence[Any]) -> Launch:
         signature, filled = self._signature, list(args)
         for n in signature.arrays:
             filled[signature.places[n]] = memory.alias(arrays[n], n in signature.with_gradient, adjoints[n])
@@ -351,5 +355,5 @@ def _flattened(value: Any) -> list:
     return np.ravel(value.to_numpy()).tolist() if hasattr(value, "to_numpy") else [value]
 
 
-def _note(usage: Usage) -> None:
+def _note(usage: AdjointStats) -> None:
     dispatcher.log.note(usage)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-Array = Any  # a tensor or a numpy array; before anything runs, whatever has a `shape`, an `ndim` and a `dtype`
+AnyArray = Any  # a tensor or a numpy array; before anything runs, whatever has a `shape`, an `ndim` and a `dtype`
 Seed = Callable[[], int]  # called only if something draws
 
 # Taichi has one Tape and one scratch memory, and both frameworks call from threads of their own.
 ONE_AT_A_TIME = threading.RLock()
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     has_gradient: bool
@@ -37,13 +37,13 @@ class Framework(Protocol):
 
     def is_array(self, value: Any) -> bool: ...
 
-    def as_array(self, value: Any, dtype: str) -> Array:
+    def as_array(self, value: Any, dtype: str) -> AnyArray:
         """Gradients pass through the conversion."""
 
-    def zeros(self, shape: Any, dtype: str | None, like: Sequence[Array]) -> Array | None:
+    def zeros(self, shape: Any, dtype: str | None, like: Sequence[AnyArray]) -> AnyArray | None:
         """None if `shape` is not one."""
 
-    def is_narrow(self, array: Array) -> bool:
+    def is_narrow(self, array: AnyArray) -> bool:
         """Whether it holds floats that are to be widened before a kernel computes with them."""
 
     def lifted(self, value: Any, dtype: str | None) -> Any:
@@ -53,24 +53,24 @@ class Framework(Protocol):
         """With Python's numbers for the framework's. None for an array that is traced or needs a gradient."""
 
 
-class Memory(Protocol):
+class ArrayAccess(Protocol):
     """Its arrays while an operation runs."""
 
     serves_taichis_adjoint: bool
 
-    def empty(self, shape: Sequence[int], dtype: Any) -> Array: ...
+    def empty(self, shape: Sequence[int], dtype: Any) -> AnyArray: ...
 
-    def packed(self, array: Array) -> Array:
+    def packed(self, array: AnyArray) -> AnyArray:
         """Row-major. It is a copy only if it has to be."""
 
-    def assign(self, target: Array, source: Any) -> None: ...
+    def assign(self, target: AnyArray, source: Any) -> None: ...
 
-    def address(self, array: Array) -> int: ...
+    def address(self, array: AnyArray) -> int: ...
 
-    def alias(self, array: Array, has_gradient: bool, gradient: Array | None = None) -> Array:
+    def alias(self, array: AnyArray, has_gradient: bool, gradient: AnyArray | None = None) -> AnyArray:
         """The same memory, as an argument of a kernel."""
 
-    def on_host(self, array: Array) -> np.ndarray | None:
+    def on_host(self, array: AnyArray) -> np.ndarray | None:
         """The same memory, if numpy can reach it."""
 
 
@@ -103,22 +103,24 @@ class Operation(Protocol):
     def is_by_value(self, position: int) -> bool:
         """Whether this input may be on the host, whatever the device."""
 
-    def results(self, inputs: Sequence[Array]) -> list[Result]: ...
+    def results(self, inputs: Sequence[AnyArray]) -> list[ResultType]: ...
 
     def require_gradient(self, position: int) -> None:
         """Raises if this input can have none. Where `wanted` is a guess, it is called once the truth is known."""
 
-    def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
+    def run(
+        self, memory: ArrayAccess, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], seed: Seed
+    ) -> tuple[Any, Needs]:
         """Fills `outputs`. What it keeps for `pull` is None, or has `nbytes`."""
 
     def pull(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: Any,
-        inputs: Sequence[Array | None],
-        outputs: Sequence[Array | None],
-        cotangents: Sequence[Array | None],
-        gradients: Sequence[Array | None],
+        inputs: Sequence[AnyArray | None],
+        outputs: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None],
+        gradients: Sequence[AnyArray | None],
         layouts: Sequence[tuple[Sequence[int], Any]],
     ) -> None:
         """Fills `gradients`, of which there is one for each wanted input. `layouts` has the inputs' shapes and types.
@@ -128,11 +130,11 @@ class Operation(Protocol):
 
     def push(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: Any,
-        inputs: Sequence[Array],
-        tangents: Sequence[Array | None],
-        cotangents: Sequence[Array | None] | None,
+        inputs: Sequence[AnyArray],
+        tangents: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None] | None,
     ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
         """The tangent of each result; and with `cotangents`, which stay as they are, that of each gradient."""
 
@@ -140,7 +142,7 @@ class Operation(Protocol):
         """As `require_gradient`, for a tangent of this input or of its gradient."""
 
 
-class Call(NamedTuple):
+class BoundCall(NamedTuple):
     """The arguments of a call apart from its inputs, which are the arrays that the framework follows."""
 
     args: tuple  # with None in place of each input
@@ -155,16 +157,16 @@ class Call(NamedTuple):
 class Bridge(Protocol):
     name: str
 
-    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[Call, list[Array]]: ...
+    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[BoundCall, list[AnyArray]]: ...
 
-    def operation(self, call: Call, inputs: Sequence[Array], wanted: tuple[bool, ...]) -> Operation: ...
+    def operation(self, call: BoundCall, inputs: Sequence[AnyArray], wanted: tuple[bool, ...]) -> Operation: ...
 
 
-def dtype_name(array: Array) -> str:
+def dtype_name(array: AnyArray) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
-def is_float(array: Array) -> bool:
+def is_float(array: AnyArray) -> bool:
     return "float" in str(array.dtype)
 
 

@@ -9,7 +9,7 @@ import taichi as ti
 from ti_adstack.errors import OptionError, calling_line
 from ti_adstack.host import arrays, copies, fields, state
 from ti_adstack.host.stores import HostStore
-from ti_adstack.interop.operations import Array, Memory, Result
+from ti_adstack.interop.operations import AnyArray, ArrayAccess, ResultType
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
@@ -43,11 +43,11 @@ class Port:
             self.shape = (*owner.shape, *element)
         gradients = [buffer.grad for buffer in buffers if buffer.grad]
         self.gradient = Port(owner.grad, gradients) if gradients else None
-        self.result = Result(self.shape, buffers[0].type.numpy.name, self.gradient is not None)
+        self.result = ResultType(self.shape, buffers[0].type.numpy.name, self.gradient is not None)
         self._views: list[Any] = [store.view for store in self.stores]
         self._is_viewed = all(view is not None for view in self._views)
 
-    def write(self, memory: Memory, array: Array) -> None:
+    def write(self, memory: ArrayAccess, array: AnyArray) -> None:
         """Of a sparse field, only the active cells are written."""
         values = memory.on_host(array)
         self._events.extend((store.array.key if store.array else store.buffer, ()) for store in self.stores)
@@ -61,7 +61,7 @@ class Port:
         else:
             self.owner.from_torch(array.detach().contiguous())
 
-    def read(self, memory: Memory, array: Array) -> None:
+    def read(self, memory: ArrayAccess, array: AnyArray) -> None:
         values = memory.on_host(array)
         if values is not None and self._is_viewed:
             for view, component in zip(self._views, self._components(values), strict=True):
@@ -80,6 +80,6 @@ class Port:
         element = self.shape[self._views[0].ndim :]
         return [values[(..., *index)] for index in np.ndindex(*element)]
 
-    def _transfer(self, tensor: Array, is_write: bool) -> None:
+    def _transfer(self, tensor: AnyArray, is_write: bool) -> None:
         [store], flat = self.stores, tensor.detach().view(math.prod(self.shape))
         copies.transfer(store.buffer, store.array, store.whole, Span(flat), is_write)()

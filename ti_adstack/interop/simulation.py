@@ -10,12 +10,12 @@ from ti_adstack.errors import OptionError, UnsupportedError, calling_line
 from ti_adstack.host import arguments, state
 from ti_adstack.interop import tangents as forward_mode
 from ti_adstack.interop.operations import (
-    Array,
-    Call,
+    AnyArray,
+    ArrayAccess,
+    BoundCall,
     Framework,
-    Memory,
     Needs,
-    Result,
+    ResultType,
     Seed,
     dtype_name,
     is_float,
@@ -64,7 +64,7 @@ class BridgedSimulation:
             self._resolved = _Resolved(inputs, outputs, Pullbacks(self.name, *stores))
         return self._resolved
 
-    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[Call, list[Array]]:
+    def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[BoundCall, list[AnyArray]]:
         ports = self.resolved().inputs
         if len(args) < len(ports):
             reason = f"`{self.name}` has {len(ports)} inputs, and got {len(args)} arguments."
@@ -75,12 +75,12 @@ class BridgedSimulation:
         places = tuple(place for place, value in own.items() if framework.is_array(value))
         inputs += [own[place] for place in places]
         own = {k: None if k in places else framework.constant(arguments.as_it_is_now(v)) for k, v in own.items()}
-        return Call(*_split(own), places), inputs
+        return BoundCall(*_split(own), places), inputs
 
-    def operation(self, call: Call, inputs: Sequence[Array], wanted: tuple[bool, ...]) -> "SimulationOperation":
+    def operation(self, call: BoundCall, inputs: Sequence[AnyArray], wanted: tuple[bool, ...]) -> "SimulationOperation":
         return SimulationOperation(self, call, wanted)
 
-    def _input(self, framework: Framework, position: int, port: Port, value: Any) -> Array:
+    def _input(self, framework: Framework, position: int, port: Port, value: Any) -> AnyArray:
         shape, dtype, _ = port.result
         if not (framework.is_array(value) or isinstance(value, (int, float, list, np.ndarray, np.number))):
             problem = f"must be a {framework.name}, and is a {type(value).__name__}"
@@ -119,7 +119,7 @@ class SimulationOperation:
     may_draw = True
     without_gradient: Sequence[int]
 
-    def __init__(self, bridge: BridgedSimulation, call: Call, wanted: Sequence[bool]) -> None:
+    def __init__(self, bridge: BridgedSimulation, call: BoundCall, wanted: Sequence[bool]) -> None:
         self._bridge, self._call, self.name, self.wanted = bridge, call, bridge.name, wanted
         self.may_keep, self.may_need = any(wanted), Needs((), (), range(len(bridge.inputs)))
         self._results = [port.result for port in bridge.resolved().outputs]
@@ -137,7 +137,7 @@ class SimulationOperation:
     def is_by_value(self, position: int) -> bool:
         return position >= len(self._bridge.inputs)
 
-    def results(self, inputs: Sequence[Array]) -> list[Result]:
+    def results(self, inputs: Sequence[AnyArray]) -> list[ResultType]:
         return self._results
 
     def require_gradient(self, position: int) -> None:
@@ -150,7 +150,9 @@ class SimulationOperation:
             reason = f"input {position} of `{name}` needs a gradient, and {where} none."
             raise OptionError(reason, calling_line(), "Create the fields with needs_grad=True.")
 
-    def run(self, memory: Memory, inputs: Sequence[Array], outputs: Sequence[Array], seed: Seed) -> tuple[Any, Needs]:
+    def run(
+        self, memory: ArrayAccess, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray], seed: Seed
+    ) -> tuple[Any, Needs]:
         require_nothing_open(self.name)
         call, resolved = self._call, self._bridge.resolved()
         own: dict[Any, Any] = {**dict(enumerate(call.args)), **call.keywords}
@@ -171,12 +173,12 @@ class SimulationOperation:
 
     def pull(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: _Kept,
-        inputs: Sequence[Array | None],
-        outputs: Sequence[Array | None],
-        cotangents: Sequence[Array | None],
-        gradients: Sequence[Array | None],
+        inputs: Sequence[AnyArray | None],
+        outputs: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None],
+        gradients: Sequence[AnyArray | None],
         layouts: Sequence[tuple[Sequence[int], Any]],
     ) -> None:
         resolved = kept.resolved
@@ -197,11 +199,11 @@ class SimulationOperation:
 
     def push(
         self,
-        memory: Memory,
+        memory: ArrayAccess,
         kept: _Kept,
-        inputs: Sequence[Array],
-        tangents: Sequence[Array | None],
-        cotangents: Sequence[Array | None] | None,
+        inputs: Sequence[AnyArray],
+        tangents: Sequence[AnyArray | None],
+        cotangents: Sequence[AnyArray | None] | None,
     ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
         ports, results = kept.resolved.inputs, kept.resolved.outputs
         moving = [n for n, port in enumerate(ports) if port.gradient]
@@ -220,13 +222,13 @@ class SimulationOperation:
         return spread(of_results, moved, len(results)), spread(of_gradients, moving, len(inputs))
 
 
-def _give(memory: Memory, ports: Sequence[Port], cotangents: Sequence[Array | None]) -> None:
+def _give(memory: ArrayAccess, ports: Sequence[Port], cotangents: Sequence[AnyArray | None]) -> None:
     for port, cotangent in zip(ports, cotangents, strict=True):
         if port.gradient and cotangent is not None:
             port.gradient.write(memory, cotangent)
 
 
-def _private_copy(memory: Memory, array: Array) -> Array:
+def _private_copy(memory: ArrayAccess, array: AnyArray) -> AnyArray:
     copy = memory.empty(array.shape, array.dtype)
     memory.assign(copy, array)
     return copy

@@ -15,7 +15,7 @@ from torch import Tensor
 from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.interop import torch_operators
 from ti_adstack.interop.operations import Bridge, Needs, Operation
-from ti_adstack.interop.torch_tensors import Layout, is_traced, new_seed, tensors
+from ti_adstack.interop.torch_tensors import ShapeAndType, is_traced, new_seed, tensors
 
 
 def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
@@ -93,7 +93,7 @@ class _Eager(torch.autograd.Function):
                 reason = f"a second derivative needs an input of `{ctx.operation.name}` that was modified in place."
                 raise AdstackError(reason, calling_line(), "Pass a clone of it.")
             saved[n] = tensor
-        node = _Node(ctx.operation, _Outcome(kept), ctx.layouts, ctx.needs_input_grad[1:])
+        node = _RunContext(ctx.operation, _Outcome(kept), ctx.layouts, ctx.needs_input_grad[1:])
         return None, *_Pull.apply(node, None, *saved, *cotangents)
 
 
@@ -139,7 +139,7 @@ class _Run(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
         (operation, _, *given), (*outputs, ctx.marker, outcome) = inputs, output
         _save(ctx, operation, given, outputs, Needs(range(len(given)), operation.may_need.outputs))
-        ctx.node = _Node(operation, outcome, ctx.layouts)
+        ctx.node = _RunContext(operation, outcome, ctx.layouts)
         ctx.save_for_forward(*given)
 
     @staticmethod
@@ -164,12 +164,12 @@ class _Run(torch.autograd.Function):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Node:
+class _RunContext:
     """One run, for its derivatives."""
 
     operation: Operation
     outcome: _Outcome
-    layouts: list[Layout]
+    layouts: list[ShapeAndType]
     needed: Sequence[bool] = ()  # the gradients that a backward pass was asked for
 
     def parted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
@@ -179,7 +179,7 @@ class _Node:
         return given[:count], given[count:middle], given[middle:]
 
 
-def _mapped(function: Any, info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+def _mapped(function: Any, info: Any, axes: tuple, node: _RunContext, *given: Any) -> tuple[tuple, tuple]:
     """The rule for `vmap` of a derivative, whose first tensor is batched wherever the run was."""
     examples = node.outcome.examples if axes[1] is not None else None
     nodes = [
@@ -192,7 +192,7 @@ class _Pull(torch.autograd.Function):
     """From the saved inputs, the saved outputs and the cotangents to the gradients."""
 
     @staticmethod
-    def forward(node: _Node, marker: Any, *given: Any) -> tuple:
+    def forward(node: _RunContext, marker: Any, *given: Any) -> tuple:
         operation, outcome = node.operation, node.outcome
         if outcome.ticket is not None:
             return tuple(torch_operators.pull_all(operation, outcome.ticket, *node.parted(given)))
@@ -232,7 +232,7 @@ class _Pull(torch.autograd.Function):
         return tuple(a if a is None or b is None else a + b for a, b in pairs)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+    def vmap(info: Any, axes: tuple, node: _RunContext, *given: Any) -> tuple[tuple, tuple]:
         return _mapped(_Pull, info, axes, node, *given)
 
 
@@ -240,7 +240,7 @@ class _Push(torch.autograd.Function):
     """From the inputs and their tangents to those of the outputs; and if cotangents follow, of the gradients too."""
 
     @staticmethod
-    def forward(node: _Node, marker: Any, *given: Any) -> tuple:
+    def forward(node: _RunContext, marker: Any, *given: Any) -> tuple:
         operation, count = node.operation, len(node.layouts)
         if node.outcome.ticket is not None or is_traced(given):
             reason = f"`{operation.name}` has no forward mode and no second derivative inside a traced graph."
@@ -260,7 +260,7 @@ class _Push(torch.autograd.Function):
     jvp = backward
 
     @staticmethod
-    def vmap(info: Any, axes: tuple, node: _Node, *given: Any) -> tuple[tuple, tuple]:
+    def vmap(info: Any, axes: tuple, node: _RunContext, *given: Any) -> tuple[tuple, tuple]:
         return _mapped(_Push, info, axes, node, *given)
 
 

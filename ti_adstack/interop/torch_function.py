@@ -13,7 +13,7 @@ from ti_adstack.interop.kernel import BridgedKernel
 _held: dict[str, Any] = {}  # arguments that a graph cannot hold, by the strings that stand for them there
 
 
-class TorchFunction(functions.Function):
+class TorchFunction(functions.BridgedFunction):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return torch_autograd.call(self.bridge, args, keywords)

@@ -17,7 +17,7 @@ from ti_adstack.interop.operations import ONE_AT_A_TIME, Needs, Operation, Seed,
 
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
-Layout = tuple[Sequence[int], torch.dtype]
+ShapeAndType = tuple[Sequence[int], torch.dtype]
 
 
 class Tensors:
@@ -127,7 +127,7 @@ class Tensors:
         self,
         operation: Operation,
         kept: Any,
-        layouts: Sequence[Layout],
+        layouts: Sequence[ShapeAndType],
         inputs: Sequence[Tensor | None],
         outputs: Sequence[Tensor | None],
         cotangents: Sequence[Tensor | None],
@@ -141,7 +141,7 @@ class Tensors:
         self,
         operation: Operation,
         kept: Any,
-        layouts: Sequence[Layout],
+        layouts: Sequence[ShapeAndType],
         inputs: Sequence[Tensor | None],
         tangents: Sequence[Tensor | None],
         cotangents: Sequence[Tensor | None] | None,

@@ -23,7 +23,7 @@ from ti_adstack.passes.ad.reverse.memory import FOLLOWS_STALE_READS
 _NOT_NATIVE = "Taichi's own adjoint cannot be given the old values. Write the result to another field."
 
 
-class Usage(NamedTuple):
+class AdjointStats(NamedTuple):
     """What the report says of a kernel."""
 
     instance: Instance
@@ -35,7 +35,7 @@ class Usage(NamedTuple):
     bindings: Mapping[Any, Any]  # numbers only
 
 
-Note = Callable[[Usage], None]
+NoteStats = Callable[[AdjointStats], None]
 
 
 class Backward:
@@ -76,21 +76,21 @@ class Backward:
             self._require_fit(self.sizing)
             self.sizing.run.variant.compile()
 
-    def command(self, recorded: Recorded, is_under_tape: bool, note: Note) -> Command:
+    def command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats) -> Command:
         if recorded is not NOTHING:
             return self._command(recorded, is_under_tape, note)
         if is_under_tape not in self._plain:
             self._plain[is_under_tape] = self._command(recorded, is_under_tape, note)
         return self._plain[is_under_tape]
 
-    def usage(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> Usage:
+    def usage(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> AdjointStats:
         launch, stack_bytes = self.launch, sized.total if sized else self.stack_bytes
         numbers = launch.bindings
         if launch.arrays or launch.scalars:
             numbers = {key: value for key, value in numbers.items() if isinstance(key, Param)}
-        return Usage(launch.instance, launch.case, self._choice, sized, stack_bytes, recorded.nbytes, numbers)
+        return AdjointStats(launch.instance, launch.case, self._choice, sized, stack_bytes, recorded.nbytes, numbers)
 
-    def _command(self, recorded: Recorded, is_under_tape: bool, note: Note) -> Command:
+    def _command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats) -> Command:
         clock = self.launch.instance.backward_clock
         if not self.counts_trips:
             note(self.usage(self.sizing, recorded))
@@ -102,7 +102,7 @@ class Backward:
             return functools.partial(self._count_and_run, bindings, recorded, note)
         return self.sizing.run.command(bindings, clock)[0]
 
-    def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: Note) -> None:
+    def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> None:
         """Only now is memory as the adjoint will find it."""
         assert self.sizing
         sized = sizing.from_counts(self.sizing, self.launch.case.numbers, bindings, self._budget)

@@ -30,7 +30,7 @@ def too_dense(what: str, where: Location | None) -> LimitError:
     return LimitError(reason, where, "Use ti_adstack.hvp, which multiplies by the Hessian without forming it.")
 
 
-class Compiled:
+class BlockRunnables:
     """Of one kernel, and one choice of the buffers that hold variables."""
 
     def __init__(self, model: Model, moving: frozenset[Buffer], followed: frozenset[Buffer]) -> None:
@@ -57,7 +57,7 @@ class Compiled:
             return Runnable(write(), self._model.context, role)
 
 
-class Runs(NamedTuple):
+class BlockRuns(NamedTuple):
     """Those of one block. Each array has a row for each run, and the outputs are numbered in the same order."""
 
     table: Table
@@ -73,7 +73,7 @@ class Runs(NamedTuple):
         return np.arange(self.first_variable, self.first_variable + len(self.inputs) * count).reshape(-1, count)
 
 
-class Holders(NamedTuple):
+class HolderTable(NamedTuple):
     cells: np.ndarray
     first_sum: int
     windows: Mapping[Buffer, tuple[int, Box]]  # the first cell, and the box
@@ -83,9 +83,9 @@ class BlockLaunch:
     def __init__(self, launch: Launch, moving: frozenset[Buffer], followed: frozenset[Buffer]) -> None:
         self.launch, model = launch, launch.case.model
         with launch.instance.analysing():
-            self.compiled = model.remember((Compiled, moving, followed), Compiled, model, moving, followed)
+            self.compiled = model.remember((BlockRunnables, moving, followed), BlockRunnables, model, moving, followed)
         self.programs, self.tables = self.compiled.programs, self.compiled.tables
-        self.runs: list[Runs] = []
+        self.runs: list[BlockRuns] = []
         self._starts = self._ends = np.zeros((len(self.tables), CHUNKS), np.int64)
 
     def count(self) -> None:
@@ -102,7 +102,7 @@ class BlockLaunch:
             if entries > max(limits.MAX_DENSE_ENTRIES, limits.MAX_ENTRIES_PER_ELEMENT * elements):
                 raise too_dense(f"this runs {runs:,} times on {elements:,} elements", self._where(table))
 
-    def write_slopes(self, holders: Holders, first_variable: int) -> int:
+    def write_slopes(self, holders: HolderTable, first_variable: int) -> int:
         """It gives the number of the next variable."""
         numbers: dict[Any, int] = {FIRST_SUM: holders.first_sum, HOLDERS.shape[0]: len(holders.cells), **self._rows}
         for buffer, window in self.programs.windows.items():
@@ -120,7 +120,7 @@ class BlockLaunch:
         self._write("slopes", numbers, {**arrays, HOLDERS: Span(holders.cells, holders.cells.ctypes.data)})
         for table in self.tables:
             written = (self._view(arrays, b, numbers)[:-1] for b in (table.inputs, table.earlier, table.slopes))
-            self.runs.append(Runs(table, numbers[table.first_variable], *written, self._where(table)))  # type: ignore[call-arg,arg-type]
+            self.runs.append(BlockRuns(table, numbers[table.first_variable], *written, self._where(table)))  # type: ignore[call-arg,arg-type]
         return first_variable
 
     @property

@@ -77,10 +77,12 @@ class Forward:
             return self._command(launch, parts, heap, is_replay)
         return self.command(launch), []
 
-    def recorder(self, launch: Launch, parts: Sequence[Part], heap: Heap | None) -> tuple["Recorder", list[Copy]]:
+    def recorder(
+        self, launch: Launch, parts: Sequence[Part], heap: Heap | None
+    ) -> tuple["RecordingForward", list[Copy]]:
         """The same, for one that is recording."""
         runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
-        return Recorder(launch, self, runnable, bindings, numbers), copies
+        return RecordingForward(launch, self, runnable, bindings, numbers), copies
 
     def _command(
         self, launch: Launch, parts: Sequence[Part], heap: Heap | None, is_replay: bool
@@ -140,7 +142,7 @@ def _keep_result(result: list, launch_stock: Callable[[tuple], Any], args: tuple
     result[0] = launch_stock(args)
 
 
-class Recorder:
+class RecordingForward:
     """Runs a forward pass that draws or records.
 
     A loop that outruns its record is measured on the way. The launch is then undone and run again.

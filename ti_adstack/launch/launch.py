@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ti_adstack.compile.instance import Instance
-from ti_adstack.compile.scalars import NO_SCALARS, Scalars
+from ti_adstack.compile.scalars import NO_SCALARS, ScalarGradients
 from ti_adstack.errors import OptionError
 from ti_adstack.host import arrays
 from ti_adstack.host.stores import Stores
@@ -27,13 +27,13 @@ class Launch:
         "bindings",
         "case",
         "derived",
+        "effects",
         "has_external",
         "instance",
         "is_fill",
         "is_lasting",
         "is_replayed",
         "meets_python",
-        "note",
         "scalars",
         "stock_args",
         "takes_floats",
@@ -54,7 +54,7 @@ class Launch:
         self.takes_floats = instance.binder.takes_floats(args)
         self.scalars: ScalarMemory | None = None  # see `with_scalar_gradients`
         self.derived: dict[Hashable, Any] = {}  # what has been worked out from it, such as its commands
-        self.note: Any = None  # what the session lists each time that it runs
+        self.effects: Any = None  # what the session notes down each time that it runs
         self.untaped: Any = None  # the command that runs it outside a Tape
 
     def replayed(self) -> "Launch":
@@ -67,7 +67,7 @@ class Launch:
             self.derived["replayed"] = twin
         return self.derived["replayed"]
 
-    def with_scalar_gradients(self, scalars: Scalars) -> "Launch":
+    def with_scalar_gradients(self, scalars: ScalarGradients) -> "Launch":
         """The same launch, whose adjoint exchanges the gradients of these through its `scalars`."""
         if scalars not in self.derived:
             twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)

@@ -16,7 +16,7 @@ from ti_adstack.passes.transforms.randomness import SEEDS
 
 _FIRST_GUESS = 16  # trips of a loop that depends on data
 
-Room = dict[Value, int]  # for each loop counter, how many trips a record holds
+TripRoom = dict[Value, int]  # for each loop counter, how many trips a record holds
 
 
 class Seeds:
@@ -50,11 +50,11 @@ class Recorded(NamedTuple):
 NOTHING = Recorded({}, {}, {})
 
 
-def most_room(derivative: Derivative, case: Case) -> Room:
+def most_room(derivative: Derivative, case: Case) -> TripRoom:
     return {counter: case.intervals.most_trips(counter) for counter in derivative.records.capacities}
 
 
-def likely_room(derivative: Derivative, case: Case) -> Room:
+def likely_room(derivative: Derivative, case: Case) -> TripRoom:
     """A loop that depends on data is taken to run about as long as it last did."""
     room = most_room(derivative, case)
     for counter in derivative.records.tally.positions:
@@ -62,7 +62,7 @@ def likely_room(derivative: Derivative, case: Case) -> Room:
     return room
 
 
-def record_sizes(derivative: Derivative, room: Room) -> dict[Buffer, int]:
+def record_sizes(derivative: Derivative, room: TripRoom) -> dict[Buffer, int]:
     records = derivative.records
     return {
         buffer: math.prod(room[counter] for counter in records.counters[op]) * buffer.type.size
@@ -70,7 +70,7 @@ def record_sizes(derivative: Derivative, room: Room) -> dict[Buffer, int]:
     }
 
 
-def allocate(derivative: Derivative, room: Room, seeds: dict[Param, int]) -> Recorded:
+def allocate(derivative: Derivative, room: TripRoom, seeds: dict[Param, int]) -> Recorded:
     sizes, context = record_sizes(derivative, room), derivative.context
     if not sizes:
         return Recorded(seeds, {}, {})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ti_adstack.compile.model import Model
-from ti_adstack.compile.scalars import Scalars, argument_buffer
+from ti_adstack.compile.scalars import ScalarGradients, argument_buffer
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.spans import Layout, zeros_on_host
 
@@ -14,7 +14,7 @@ from ti_adstack.memory.spans import Layout, zeros_on_host
 class ScalarMemory:
     """Call `seed`, run the launch's adjoint, and call `take`. It is on the host, whatever the device."""
 
-    def __init__(self, model: Model, scalars: Scalars, numbers: Mapping[Any, Any]) -> None:
+    def __init__(self, model: Model, scalars: ScalarGradients, numbers: Mapping[Any, Any]) -> None:
         self.scalars = scalars
         arguments = [argument_buffer(k, param.type) for k, param in enumerate(scalars.arguments)]
         buffers = [*arguments, *(buffer.grad for buffer in (*arguments, *model.lowered.returned) if buffer.grad)]

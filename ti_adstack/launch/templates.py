@@ -8,7 +8,7 @@ import copy
 from typing import Any
 
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.backward import Backward, Note
+from ti_adstack.launch.backward import Backward, NoteStats
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING
@@ -37,7 +37,7 @@ class ForwardTemplate:
 
 
 class BackwardTemplate:
-    def __init__(self, backward: Backward, note: Note) -> None:
+    def __init__(self, backward: Backward, note: NoteStats) -> None:
         """For an adjoint of ours."""
         self._backward, self._note = copy.copy(backward), note
         self._backward._plain = {}

@@ -5,7 +5,7 @@ from ti_adstack.backends.taichi.signature import Signature
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.backends.taichi.tasks import KernelWriter
 from ti_adstack.ir.nodes import Buffer
-from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.backward import AdjointStats
 
 
 class _NamesOnly(Signature):
@@ -15,7 +15,7 @@ class _NamesOnly(Signature):
         return self._global(buffer, buffer.name, None)
 
 
-def adjoint_text(usage: Usage) -> str:
+def adjoint_text(usage: AdjointStats) -> str:
     instance = usage.instance
     if usage.sizing is None:
         served = "uses Taichi's own adjoint" if usage.case.model.activity.ops else "has no gradient to compute"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ti_adstack.errors import Location
 from ti_adstack.executor.commands import Clock
 from ti_adstack.ir.nodes import Buffer
-from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.backward import AdjointStats
 from ti_adstack.launch.choice import Choice
 from ti_adstack.reporting import facts, hints, sources
 from ti_adstack.reporting.inspection import Inspection
@@ -82,12 +82,12 @@ def _compiler(choice: Choice) -> facts.Compiler:
     return "ti_adstack" if choice.is_ours else "taichi"
 
 
-def _mean_seconds(usage: Usage, clock: Clock) -> float | None:
+def _mean_seconds(usage: AdjointStats, clock: Clock) -> float | None:
     """A GPU is not waited for, so the host's clock says nothing of it."""
     return clock.seconds / clock.runs if clock.runs and usage.instance.device.is_cpu else None
 
 
-def _backend(usage: Usage) -> tuple[str | None, str | None]:
+def _backend(usage: AdjointStats) -> tuple[str | None, str | None]:
     model = usage.case.model
     if usage.sizing:
         runnable = usage.sizing.run.variant.runnable
@@ -97,7 +97,7 @@ def _backend(usage: Usage) -> tuple[str | None, str | None]:
     return None, "there is no gradient to compute"
 
 
-def _per_thread(usage: Usage, loops: list[facts.Loop]) -> int:
+def _per_thread(usage: AdjointStats, loops: list[facts.Loop]) -> int:
     if usage.sizing:
         return sum(loop.stack_bytes_per_thread or 0 for loop in loops)
     return usage.stack_bytes // usage.instance.device.threads

@@ -6,7 +6,7 @@ from ti_adstack.errors import Location
 from ti_adstack.ir.nodes import Buffer, Op, Program, Space, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Load, Parallel, Write, defined_by, result_of
-from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.backward import AdjointStats
 from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import differentiable_sources
 from ti_adstack.reporting.facts import Hint
@@ -16,7 +16,7 @@ from ti_adstack.session.log import Round
 _LAUNCHES_WORTH_FREEZING, _SHARE_WORTH_FREEZING = 50, 0.3
 
 
-def hints_for(usage: Usage, read: set[Buffer] | None) -> list[Hint]:
+def hints_for(usage: AdjointStats, read: set[Buffer] | None) -> list[Hint]:
     """`read` holds the fields whose values some kernel passes on; None if the other kernels are not known."""
     found = [*_no_gradient(usage), *_cut_paths(usage, read), *_warnings(usage), *_atomics(usage)]
     return list(dict.fromkeys(found))
@@ -39,7 +39,7 @@ def passed_on(program: Program) -> set[Buffer]:
     return {op.buffer for op in _loads(feeding)} | {op.buffer for op in writes if op.args[-1] in forwarded}
 
 
-def _no_gradient(usage: Usage) -> Iterator[Hint]:
+def _no_gradient(usage: AdjointStats) -> Iterator[Hint]:
     activity = usage.case.model.activity
     inputs = sorted({_name(op) for op in _loads(activity.useful) if not op.buffer.grad})
     # A kernel that only clears fields has a gradient's work to do, and nothing to fix.
@@ -52,7 +52,7 @@ def _no_gradient(usage: Usage) -> Iterator[Hint]:
         yield Hint("no_gradient", *usage.instance.where, f"No gradient flows through this kernel: {cause}.")
 
 
-def _cut_paths(usage: Usage, read: set[Buffer] | None) -> Iterator[Hint]:
+def _cut_paths(usage: AdjointStats, read: set[Buffer] | None) -> Iterator[Hint]:
     for op in _float_writes(usage.case.model.program):
         # An array is known only as one kernel's argument, so its readers cannot be found.
         if op.buffer.grad or (read is not None and op.buffer.space is Space.FIELD and op.buffer not in read):
@@ -66,12 +66,12 @@ def _cut_paths(usage: Usage, read: set[Buffer] | None) -> Iterator[Hint]:
             yield Hint("cut_gradient", *_place(op.where, usage), message)
 
 
-def _warnings(usage: Usage) -> Iterator[Hint]:
+def _warnings(usage: AdjointStats) -> Iterator[Hint]:
     for reason, where in usage.instance.warn.given:
         yield Hint("warning", *_place(where, usage), reason[:1].upper() + reason[1:])
 
 
-def _atomics(usage: Usage) -> Iterator[Hint]:
+def _atomics(usage: AdjointStats) -> Iterator[Hint]:
     tasks = usage.sizing.run.variant.program.body.ops if usage.sizing else []
     first: dict[str, Op] = {}
     for op in (op for task in tasks if isinstance(task, Parallel) for op in task.nested()):
@@ -96,5 +96,5 @@ def _name(op: Op) -> str:
     return f"`{whole_name(op.buffer.name)}`"
 
 
-def _place(where: Location | None, usage: Usage) -> Location:
+def _place(where: Location | None, usage: AdjointStats) -> Location:
     return where or usage.instance.where

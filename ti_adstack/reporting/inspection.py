@@ -14,7 +14,7 @@ from ti_adstack.host import fields, frontend, kernels, state, storage
 from ti_adstack.ir.nodes import LoopSource, Op, Program
 from ti_adstack.ir.ops import Custom
 from ti_adstack.launch import records
-from ti_adstack.launch.backward import Backward, Usage
+from ti_adstack.launch.backward import AdjointStats, Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.scratch import Scratch
@@ -28,7 +28,7 @@ Axis = tuple[LoopSource, int]
 
 
 class Inspection(NamedTuple):
-    usage: Usage
+    usage: AdjointStats
     launches: int
     counts: dict[Axis, int]  # the longest run of each loop that was measured
     knows_stack_bytes: bool = True
@@ -69,7 +69,7 @@ def inspect_call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Inspecti
     return Inspection(usage._replace(record_bytes=record_bytes or 0), 0, counts, knows_stacks, record_bytes is not None)
 
 
-def _logged_counts(usage: Usage) -> dict[Axis, int]:
+def _logged_counts(usage: AdjointStats) -> dict[Axis, int]:
     if not usage.sizing:
         return {}
     axes = axes_of(usage.sizing.derivative.program)

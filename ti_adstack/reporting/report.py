@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ti_adstack.errors import OptionError
-from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.backward import AdjointStats
 from ti_adstack.reporting import collect, facts, inspection
 from ti_adstack.session.dispatch import dispatcher
 
@@ -21,7 +21,7 @@ class Report:
         self,
         kernels: list[facts.Kernel],
         tapes: list[facts.Tape],
-        usages: Sequence[Usage],
+        usages: Sequence[AdjointStats],
         others: Sequence[facts.OtherKernel] = (),
     ) -> None:
         self._kernels, self._tapes, self._usages, self._others = kernels, tapes, usages, others

@@ -20,7 +20,7 @@ from ti_adstack.options import Options
 from ti_adstack.session import bare
 from ti_adstack.session.journal import Journal, fields_are_gone
 from ti_adstack.session.modes.switch import ModeSwitch, makes_seeds
-from ti_adstack.session.overwrites import Note, Put, fingerprint
+from ti_adstack.session.overwrites import Effects, Put, fingerprint
 from ti_adstack.session.python.floats import plain
 from ti_adstack.session.python.follower import close_floats, floats_of, has_tracked
 from ti_adstack.session.python.staging import Staging
@@ -73,7 +73,7 @@ class Dispatcher(ModeSwitch, Watching):
 
     def run(self, launch: Launch, args: tuple) -> Any:
         """If a Tape is open, the call is the last on it, or inside that."""
-        registry, (entries, written) = self._registry, launch.note or Note.of(launch, args)
+        registry, (entries, written) = self._registry, launch.effects or Effects.of(launch, args)
         assert registry
         registry.overwrites.backlog.extend(entries)
         if written and registry.leftovers:
@@ -112,7 +112,7 @@ class Dispatcher(ModeSwitch, Watching):
             return
         bare.run_adjoint(launch, args, self.registry, self.log, bool(self._journal and self._journal.is_descending))
 
-    def run_graph(self, calls: graphs.Calls, run: Callable[[], None]) -> None:
+    def run_graph(self, calls: graphs.GraphCalls, run: Callable[[], None]) -> None:
         """Where anything must see its launches, they are made one by one."""
         runtime, registry = state.runtime(), self.registry
         if calls is not None and (registry.has_gradients or self.script or self.mode):
@@ -392,7 +392,7 @@ class Dispatcher(ModeSwitch, Watching):
         script.call(kernel, args, writes_arrays, run)
 
     def run_all(
-        self, launches: list[Launch], events: Sequence[tuple], note: Note, untaped: Callable[[], Command]
+        self, launches: list[Launch], events: Sequence[tuple], effects: Effects, untaped: Callable[[], Command]
     ) -> None:
         """Launches that are ours to differentiate, and that Taichi is not told of."""
         for launch in launches if self.watcher else ():
@@ -404,8 +404,8 @@ class Dispatcher(ModeSwitch, Watching):
         registry, journal = self.registry, self._journal
         runtime = registry.runtime
         registry.events.extend(events)
-        registry.overwrites.backlog.extend(note.entries)
-        registry.leftovers.forget(note.written)
+        registry.overwrites.backlog.extend(effects.entries)
+        registry.leftovers.forget(effects.written)
         if (tape := runtime.target_tape) is not None and not hasattr(tape, "adstack_is_inner"):
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_of(tape, launches[0].instance)

@@ -14,7 +14,7 @@ from ti_adstack.executor.commands import Command, chained, run_each
 from ti_adstack.host import kernels, state
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.dispatch import dispatcher
-from ti_adstack.session.overwrites import Note
+from ti_adstack.session.overwrites import Effects
 from ti_adstack.session.python.follower import has_tracked
 from ti_adstack.session.scripts import Action, Block, Call, Script, Taped, Write, key_of
 from ti_adstack.session.variables import Variables
@@ -100,9 +100,9 @@ def _commands(actions: Sequence[Action]) -> list[Command]:
             events = [
                 (call.launch.instance, tuple(map(id, call.args))) for call in calls[-_MOST_EVENTS:] if call.launch
             ]
-            note = Note.joined([Note.of(call.launch, call.args) for call in calls if call.launch])
+            effects = Effects.joined([Effects.of(call.launch, call.args) for call in calls if call.launch])
             commands.append(
-                functools.partial(dispatcher.run_all, launches, events, note, functools.cache(_untaped(launches)))
+                functools.partial(dispatcher.run_all, launches, events, effects, functools.cache(_untaped(launches)))
             )
         else:
             commands += map(_command, group)

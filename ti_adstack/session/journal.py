@@ -21,7 +21,7 @@ from ti_adstack.options import Options
 from ti_adstack.session.log import Log, Round
 from ti_adstack.session.python.follower import Follower
 from ti_adstack.session.registry import Registry
-from ti_adstack.session.steps import CallStep, LaunchStep, SolveStep, key_of
+from ti_adstack.session.steps import CallStep, LaunchStep, SolveStep, step_key
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
 
@@ -141,13 +141,13 @@ class Journal:
                 )
 
     def _carry_out(self, launch: Launch, is_differentiated: bool) -> Step:
-        return self.tape.follow(key_of(launch, is_differentiated)) or self._record(launch, is_differentiated)
+        return self.tape.follow(step_key(launch, is_differentiated)) or self._record(launch, is_differentiated)
 
     def _record(self, launch: Launch, is_differentiated: bool) -> Step:
         instance, history = launch.instance, self.tape.history
         if is_differentiated and "memory_budget" in getattr(instance.kernel, "adstack_options", ()):
             self.tape.adopt_budget(instance.options.budget, instance.options.memory_budget is not None)
-        key = key_of(launch, is_differentiated) if launch.is_lasting else None
+        key = step_key(launch, is_differentiated) if launch.is_lasting else None
         launch = launch.replayed() if history.segments else launch
         touches = launch.touches(self.stores, is_differentiated)
         if launch.has_external:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import Location
 from ti_adstack.host import kernels
-from ti_adstack.launch.backward import Usage
+from ti_adstack.launch.backward import AdjointStats
 from ti_adstack.launch.choice import Choice
 from ti_adstack.tape.history import Statistics
 
@@ -29,12 +29,12 @@ class Log:
     """Of each kernel, the launch with the largest stacks and who ran its forward pass; and the latest Tapes."""
 
     def __init__(self) -> None:
-        self.kernels: dict[Instance, Usage] = {}
+        self.kernels: dict[Instance, AdjointStats] = {}
         self.launches: Counter[Instance] = Counter()  # of its adjoint
         self.choices: dict[tuple[str, Location], Choice] = {}  # by name and place
         self.tapes: deque[Round] = deque(maxlen=8)
 
-    def note(self, usage: Usage) -> None:
+    def note(self, usage: AdjointStats) -> None:
         instance = usage.instance
         known = self.kernels.get(instance)
         if known is None:

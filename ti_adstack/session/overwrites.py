@@ -32,7 +32,7 @@ _ALL_CHECKED, _FIRST_CALLS = 2000, 2
 _SAMPLES = 32  # of an array that Python copies in
 
 
-class Call(NamedTuple):
+class Launched(NamedTuple):
     """A launch, with nothing that keeps its memory alive."""
 
     case: Case
@@ -40,9 +40,9 @@ class Call(NamedTuple):
     numbers: tuple
 
     @staticmethod
-    def of(launch: Launch) -> "Call":
+    def of(launch: Launch) -> "Launched":
         arrays = tuple([(buffer, array.key) for buffer, array in launch.arrays.items()])
-        return Call(launch.case, arrays, tuple([launch.bindings[param] for param in launch.instance.trace.scalars]))
+        return Launched(launch.case, arrays, tuple([launch.bindings[param] for param in launch.instance.trace.scalars]))
 
 
 class Put(NamedTuple):
@@ -72,30 +72,30 @@ class Put(NamedTuple):
         return Put(tuple(written), (), None if read else fingerprint(args), tuple(read), calling_line())
 
 
-class Note(NamedTuple):
+class Effects(NamedTuple):
     """Of some launches: their entries for the backlog, and the keys of the arrays that they write."""
 
-    entries: tuple[Call | Put, ...]
+    entries: tuple[Launched | Put, ...]
     written: tuple[Hashable, ...]
 
     @staticmethod
-    def of(launch: Launch, args: tuple) -> "Note":
+    def of(launch: Launch, args: tuple) -> "Effects":
         instance = launch.instance
         found = map(launch.array_of, launch.case.model.written) if launch.arrays else ()
-        entry = Put.of_kernel(instance, args) if instance.is_taichis_own else Call.of(launch)
-        note = Note((entry,), tuple([array.key for array in found if array]))
+        entry = Put.of_kernel(instance, args) if instance.is_taichis_own else Launched.of(launch)
+        effects = Effects((entry,), tuple([array.key for array in found if array]))
         if not (instance.is_taichis_own and launch.has_external):  # whose contents count
-            launch.note = note
-        return note
+            launch.effects = effects
+        return effects
 
     @staticmethod
-    def joined(notes: Sequence["Note"]) -> "Note":
-        written = {key for note in notes for key in note.written}
-        return Note(tuple([entry for note in notes for entry in note.entries]), tuple(written))
+    def joined(parts: Sequence["Effects"]) -> "Effects":
+        written = {key for effects in parts for key in effects.written}
+        return Effects(tuple([entry for effects in parts for entry in effects.entries]), tuple(written))
 
 
 class _Differentiated(NamedTuple):
-    call: Call
+    call: Launched
 
 
 class _Need(NamedTuple):
@@ -105,7 +105,7 @@ class _Need(NamedTuple):
     versions: tuple[Version, Version]  # before the launch and after it
 
 
-class _Run(NamedTuple):
+class _AwaitingGrad(NamedTuple):
     start: int
     end: int
     needs: list[_Need]
@@ -113,14 +113,14 @@ class _Run(NamedTuple):
 
 class Overwrites:
     def __init__(self) -> None:
-        self.backlog: deque[Call | Put | _Differentiated] = deque(maxlen=limits.MAX_PENDING_LAUNCHES)
+        self.backlog: deque[Launched | Put | _Differentiated] = deque(maxlen=limits.MAX_PENDING_LAUNCHES)
         self._timelines: dict[Hashable, Timeline] = {}
-        self._runs: dict[Call, _Run] = {}  # whose `grad` call is still to come
+        self._runs: dict[Launched, _AwaitingGrad] = {}  # whose `grad` call is still to come
         self._first, self._time, self._taken = Version(0, 0), 0, 0
 
     def check(self, launch: Launch, matters: Matters) -> None:
         if _Differentiated not in launch.derived:
-            launch.derived[_Differentiated] = [_Differentiated(Call.of(launch)), 0]
+            launch.derived[_Differentiated] = [_Differentiated(Launched.of(launch)), 0]
         known = launch.derived[_Differentiated]
         known[1] += 1
         if self._taken >= _ALL_CHECKED and known[1] > _FIRST_CALLS:
@@ -136,7 +136,7 @@ class Overwrites:
                     fix = "Put them back or launch the kernel again before the call, or use `with ti.ad.Tape(loss):`."
                     launch.instance.warn(reason, self._latest(need.key, need.box).where, fix)
 
-    def _is_lost(self, need: _Need, run: _Run, known: Origins) -> bool:
+    def _is_lost(self, need: _Need, run: _AwaitingGrad, known: Origins) -> bool:
         now = self._latest(need.key, need.box)
         is_hit = need.op.buffer in known.exact_reads or not now.box or boxes.overlap(now.box, need.box) == need.box
         may_be_same = now.value is None or any(
@@ -150,7 +150,7 @@ class Overwrites:
             self._timelines, self._runs, self._first = {}, {}, UNKNOWN
         for _ in range(len(backlog)):
             entry, self._taken = backlog.popleft(), self._taken + 1
-            if isinstance(entry, Call):
+            if isinstance(entry, Launched):
                 self._take_call(entry)
             elif isinstance(entry, Put):
                 value = _copied(self._latest(key, ()) for key in entry.sources) if entry.sources else entry.value
@@ -162,7 +162,7 @@ class Overwrites:
             if len(known) > 2 * limits.MAX_PENDING_LAUNCHES:
                 self._timelines, self._runs, self._first = {}, {}, UNKNOWN
 
-    def _take_call(self, call: Call) -> None:
+    def _take_call(self, call: Launched) -> None:
         case, keys, start = call.case, dict(call.arrays), self._time
         footprint, known, latest = case.footprint, _origins(case), self._latest
 
@@ -188,7 +188,9 @@ class Overwrites:
                 self._write(keys.get(buffer, buffer), box, value, buffer in known.exact_writes, restores, op.where)
         if needs:
             pairs = zip(needs, before, strict=True)
-            self._runs[call] = _Run(start, self._time, [_Need(*need, (old, latest(*need[:2]))) for need, old in pairs])
+            self._runs[call] = _AwaitingGrad(
+                start, self._time, [_Need(*need, (old, latest(*need[:2]))) for need, old in pairs]
+            )
 
     def _write(
         self, key: Hashable, box: Box, value: int | None, is_sure: bool, restores: int | None, where: Location | None

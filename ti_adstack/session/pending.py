@@ -15,7 +15,7 @@ _USE_A_TAPE = "Launch the kernel inside `with ti.ad.Tape(loss):`, which pairs ea
 
 
 @dataclasses.dataclass
-class _Run:
+class _PendingRun:
     recorded: Recorded
     is_replayed: bool  # a Tape that may replay a launch records other values
     launches: int  # with these arguments, since the last `grad`
@@ -25,7 +25,7 @@ class _Run:
 
 class Pending:
     def __init__(self) -> None:
-        self._runs: dict[Instance, OrderedDict[Hashable, _Run]] = defaultdict(OrderedDict)
+        self._runs: dict[Instance, OrderedDict[Hashable, _PendingRun]] = defaultdict(OrderedDict)
         self._differentiated: set[Instance] = set()
 
     def allowance(self, instance: Instance) -> int:
@@ -41,7 +41,7 @@ class Pending:
         if runs and next(reversed(runs.values())).is_spare:
             runs.popitem()
         size = 0 if recorded.is_dropped else recorded.nbytes
-        runs[key] = _Run(recorded, launch.is_replayed, launches, is_spare and size > 0)
+        runs[key] = _PendingRun(recorded, launch.is_replayed, launches, is_spare and size > 0)
         room = min(self.allowance(launch.instance) // max(size, 1), limits.MAX_PENDING_LAUNCHES)
         while len(runs) > max(room, 1):
             runs.popitem(last=False)

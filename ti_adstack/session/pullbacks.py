@@ -69,18 +69,18 @@ class _RewindableTape(Tape):
         super().record(step)
 
 
-class _Copies(NamedTuple):
+class _SavedParts(NamedTuple):
     save: Command
     restore: Command
     nbytes: int
 
     @staticmethod
-    def of(parts: Sequence[Part]) -> "_Copies":
+    def of(parts: Sequence[Part]) -> "_SavedParts":
         snapshot = Snapshot()
         for store, box, _ in parts:
             snapshot.extend(store, box)
         size = sum(store.cost(box) for store, box, _ in parts)
-        return _Copies(chained(copy.save for copy in snapshot.copies), chained(snapshot.restoring()), size)
+        return _SavedParts(chained(copy.save for copy in snapshot.copies), chained(snapshot.restoring()), size)
 
 
 class _Extent:
@@ -94,7 +94,7 @@ class _Extent:
                 found.add([(gradient, box if _is_plain(gradient) else gradient.whole, None)])
         gradients = found.parts()
         self.clear = chained(_clearing(store, box) for store, box, _ in gradients)
-        self.users_values, self.users_gradients = _Copies.of(self.values), _Copies.of(gradients)
+        self.users_values, self.users_gradients = _SavedParts.of(self.values), _SavedParts.of(gradients)
         self._arrays = [_array_of(store) for store, _, _ in (*parts, *gradients)]
 
 
@@ -123,7 +123,7 @@ def _clearing(store: Any, box: Box) -> Command:
     return store.dense.copy(Direction.CLEAR, box, None) if _is_plain(store) else twins.clearing(store)
 
 
-class _Recorder:
+class _TapedRun:
     """It serves one pullback at a time. The next one reuses its commands and its memory, if it launches the same."""
 
     def __init__(self, options: Options, registry: Registry) -> None:
@@ -134,7 +134,7 @@ class _Recorder:
         self.steps: list[Step] = []
         self.extent: _Extent | None = None
         self.outer_gradients: list[HostStore] = []  # of the gradients that derivatives inside the function took
-        self.end = _Copies(nothing, nothing, 0)
+        self.end = _SavedParts(nothing, nothing, 0)
 
     @property
     def nbytes(self) -> int:
@@ -149,7 +149,7 @@ class _Recorder:
         with dispatcher.following(self.journal):
             try:
                 # So that a write from Python to an input cuts its gradient, even before any launch has used it.
-                key = (_Recorder, *inputs)
+                key = (_TapedRun, *inputs)
                 if not self.tape.follow(key):
                     self.tape.record(Step(Touches(reads=[(store, store.whole, None) for store in inputs]), key=key))
                 function()
@@ -167,7 +167,7 @@ class Pullbacks:
 
     def __init__(self, name: str, inputs: Sequence[HostStore], outputs: Sequence[HostStore]) -> None:
         self.name, self.inputs, self.outputs, self.sandbox = name, inputs, outputs, Sandbox(name)
-        self._spares: list[_Recorder] = []
+        self._spares: list[_TapedRun] = []
         self._extents: dict[tuple, _Extent] = {}
 
     def vjp(self, function: Callable[[], Any], seed: Callable[[], int]) -> "Pullback":
@@ -176,19 +176,19 @@ class Pullbacks:
         with self.sandbox.entered(seed):
             while self._spares and self._spares[0].log is not dispatcher.log:
                 del self._spares[0]
-            recorder = self._spares.pop() if self._spares else _Recorder(self.sandbox.options, self.sandbox.registry)
+            recorder = self._spares.pop() if self._spares else _TapedRun(self.sandbox.options, self.sandbox.registry)
             recorder.run(function, self.inputs)
             if recorder.journal.failure:
                 raise recorder.journal.failure
             if recorder.tape.steps != recorder.steps:
                 recorder.steps, extent = list(recorder.tape.steps), self._extent_of(recorder.journal)
                 if extent is not recorder.extent:
-                    recorder.extent, recorder.end = extent, _Copies.of(extent.values)
+                    recorder.extent, recorder.end = extent, _SavedParts.of(extent.values)
             recorder.tape_bytes = recorder.tape.nbytes
             recorder.end.save()
         return Pullback(self, recorder, function, seed)
 
-    def take_back(self, recorder: _Recorder) -> None:
+    def take_back(self, recorder: _TapedRun) -> None:
         recorder.journal.begin(None)
         self._spares.append(recorder)
         most = min(self.sandbox.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
@@ -211,7 +211,7 @@ class Pullback:
     """Many may be alive at once, and each may be called many times, whatever has become of the fields."""
 
     def __init__(
-        self, owner: Pullbacks, recorder: _Recorder, function: Callable[[], Any], seed: Callable[[], int]
+        self, owner: Pullbacks, recorder: _TapedRun, function: Callable[[], Any], seed: Callable[[], int]
     ) -> None:
         self._owner, self._recorder, self._function, self._seed = owner, recorder, function, seed
         self._is_spent, self._is_reusable = False, True

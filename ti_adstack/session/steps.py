@@ -8,7 +8,7 @@ from ti_adstack.errors import Location, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import kernels
 from ti_adstack.launch.backward import Backward
-from ti_adstack.launch.forward import Forward, Recorder
+from ti_adstack.launch.forward import Forward, RecordingForward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING
 from ti_adstack.memory.heap import Heap
@@ -19,7 +19,7 @@ from ti_adstack.session.registry import Registry
 from ti_adstack.tape.steps import Step
 
 
-def key_of(launch: Launch, is_differentiated: bool) -> Any:
+def step_key(launch: Launch, is_differentiated: bool) -> Any:
     return launch if is_differentiated else (launch,)
 
 
@@ -65,7 +65,7 @@ class LaunchStep(Step):
             self._log.note_forward(launch.instance, forward.choice)
         return [*(copy.save for copy in copies), command], copies
 
-    def _run_recording(self, recorder: Recorder, is_replay: bool) -> None:
+    def _run_recording(self, recorder: RecordingForward, is_replay: bool) -> None:
         model, seeds = self.launch.case.model, self.recorded.seeds
         if model.draws and not is_replay:
             seeds = self._registry.seeds.next()

@@ -10,7 +10,7 @@ from ti_adstack.ir.interpreter import interpret
 from ti_adstack.ir.nodes import Buffer, Space, const
 from ti_adstack.ir.types import F64
 from ti_adstack.ir.verifier import verify
-from ti_adstack.passes.ad.forward.state import Direction
+from ti_adstack.passes.ad.forward.state import TangentDirection
 from ti_adstack.passes.ad.forward.sweep import inline_with_tangents, with_tangents
 from ti_adstack.passes.ad.plan import plan_loops
 from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
@@ -126,7 +126,7 @@ def test_a_contest_stays_parallel():
 def test_a_region_takes_several_directions_at_once():
     inner = Builder()
     region = inner.region([F64, F64], lambda x, y: [inner.mul(inner.mul(x, x), y)])
-    directions = [Direction({param: const(F64, 1)}) for param in region.params]
+    directions = [TangentDirection({param: const(F64, 1)}) for param in region.params]
     [value], slopes = inline_with_tangents(Builder(), region, [const(F64, 3), const(F64, 5)], directions)
     assert [value.value, *(slope.value for [slope] in slopes)] == [45, 30, 9]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ti_adstack.backends.llvm.addressing import Flattening
 from ti_adstack.backends.llvm.sparse_ops import FixedAddress, OverPieces, TreeCall
 from ti_adstack.host import tree_layouts
-from ti_adstack.host.tree_layouts import Layout
+from ti_adstack.host.tree_layouts import LevelLayout
 from ti_adstack.ir import recipes
 from ti_adstack.ir.nodes import TRUE, Buffer, Container, Op, Program, Region, Space, Value, const, i32
 from ti_adstack.ir.operators import Operator
@@ -73,18 +73,18 @@ class _Address(NamedTuple):
         return self._replace(terms=(*self.terms, (count, size)))
 
 
-def _axes_of(layout: Layout) -> list[int]:
+def _axes_of(layout: LevelLayout) -> list[int]:
     """Those by which an operation on the cells of this level is indexed."""
     return layout.level.list_axes if layout.level.kind == "dynamic" else layout.level.axes
 
 
-def _laid_out(container: Container) -> Layout:
+def _laid_out(container: Container) -> LevelLayout:
     layout = tree_layouts.of_container(container)
     assert layout
     return layout
 
 
-def _deactivated_in(op: Op) -> list[Layout]:
+def _deactivated_in(op: Op) -> list[LevelLayout]:
     ops = (inner for inner in (op, *op.nested()) if isinstance(inner, Cell) and inner.action is CellAction.DEACTIVATE)
     return list(dict.fromkeys(_laid_out(inner.container) for inner in ops))
 
@@ -96,8 +96,8 @@ class _Lowering(Flattening):
         self.never_activated = {_laid_out(op.container) for op in cells if op.action is CellAction.NO_ACTIVATE}
         self.deactivates = any(op.action is CellAction.DEACTIVATE for op in cells)
         # The addresses of the cells that are known to be active here, by level and index.
-        self.active: ChainMap[tuple[Layout, Index], _Address] = ChainMap()
-        self.words: dict[tuple[Layout, str], Buffer] = {}
+        self.active: ChainMap[tuple[LevelLayout, Index], _Address] = ChainMap()
+        self.words: dict[tuple[LevelLayout, str], Buffer] = {}
         self.addresses: dict[int, FixedAddress] = {}
 
     def inline(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
@@ -184,31 +184,31 @@ class _Lowering(Flattening):
             self.forget_active_cells()
         return i32(0)
 
-    def spread(self, layout: Layout, axes: Sequence[int], index: Sequence[Value]) -> Index:
+    def spread(self, layout: LevelLayout, axes: Sequence[int], index: Sequence[Value]) -> Index:
         given = dict(zip(axes, self.map(index), strict=False))
         return tuple(given.get(axis, i32(0)) for axis in range(layout.level.rank))
 
-    def above(self, layout: Layout, index: Index) -> Index:
+    def above(self, layout: LevelLayout, index: Index) -> Index:
         """The index of the cell that holds this one's node."""
         extents, shape = layout.level.extents, layout.level.shape
         pairs = zip(index, extents, shape, strict=True)
         return tuple(self.b.floordiv(i, extent) if extent < whole else i32(0) for i, extent, whole in pairs)
 
-    def number(self, layout: Layout, index: Index) -> Value:
+    def number(self, layout: LevelLayout, index: Index) -> Value:
         """Of a cell within its node."""
         b, level = self.b, layout.level
         axes = [axis for axis, extent in enumerate(level.extents) if extent > 1]
         digits = [b.mod(index[a], level.extents[a]) if level.extents[a] < level.shape[a] else index[a] for a in axes]
         return recipes.flat_index(b, digits, [i32(level.extents[axis]) for axis in axes])
 
-    def node(self, layout: Layout, index: Index, activates: bool) -> _Address:
+    def node(self, layout: LevelLayout, index: Index, activates: bool) -> _Address:
         return self.node_below(layout, self.above(layout, index), activates)
 
-    def node_below(self, layout: Layout, above: Index, activates: bool) -> _Address:
+    def node_below(self, layout: LevelLayout, above: Index, activates: bool) -> _Address:
         cell = self.cell(layout.parent, above, activates) if layout.parent else _Address(self.fixed(layout.root))
         return cell.plus(layout.offset)
 
-    def cell(self, layout: Layout, index: Index, activates: bool) -> _Address:
+    def cell(self, layout: LevelLayout, index: Index, activates: bool) -> _Address:
         """That of an inactive cell may be the address of zeros."""
         if known := self.active.get((layout, index)):
             return known
@@ -220,13 +220,13 @@ class _Lowering(Flattening):
             self.active[layout, index] = address
         return address
 
-    def is_settled(self, layout: Layout | None) -> bool:
+    def is_settled(self, layout: LevelLayout | None) -> bool:
         """Whether a write gives a cell an address that later activations cannot change."""
         return layout is None or (
             not (layout.pool and layout in self.never_activated) and self.is_settled(layout.parent)
         )
 
-    def look_up(self, layout: Layout, node: _Address, number: Value) -> _Address:
+    def look_up(self, layout: LevelLayout, node: _Address, number: Value) -> _Address:
         b, pool = self.b, layout.pool
         if pool is None:
             return node.plus(number, layout.cell_size)
@@ -240,7 +240,7 @@ class _Lowering(Flattening):
                 [address] = b.branch(is_far, lambda: [self.ask("find_cell", layout, node, number)], lambda: [address])
         return _Address(b.select(b.eq(address, 0), self.fixed(pool.zeros), address))
 
-    def activate(self, layout: Layout, node: _Address, number: Value) -> _Address:
+    def activate(self, layout: LevelLayout, node: _Address, number: Value) -> _Address:
         b, kind = self.b, layout.level.kind
         if kind == "pointer":
 
@@ -262,23 +262,23 @@ class _Lowering(Flattening):
 
     # What each kind of node keeps beside its cells
 
-    def is_active(self, layout: Layout, node: _Address, number: Value) -> Value:
+    def is_active(self, layout: LevelLayout, node: _Address, number: Value) -> Value:
         if layout.level.kind == "pointer":
             return self.b.ne(self.block(layout, node, number), 0)
         word, bit = self.bit(layout, node, number)
         return self.b.ne(self.b.and_(self.b.load(self.gates(layout), [word]), bit), 0)
 
-    def block(self, layout: Layout, node: _Address, number: Value) -> Value:
+    def block(self, layout: LevelLayout, node: _Address, number: Value) -> Value:
         return self.word(self.gates(layout), node.plus(layout.level.cells, 8).plus(number, 8))
 
-    def bit(self, layout: Layout, node: _Address, number: Value) -> tuple[Value, Value]:
+    def bit(self, layout: LevelLayout, node: _Address, number: Value) -> tuple[Value, Value]:
         b, bits = self.b, node.plus(layout.level.cells, layout.cell_size)
         return self.in_units(bits.plus(b.shr(number, 5), 4), 4), b.shl(i32(1), b.and_(number, 31))
 
-    def length(self, layout: Layout, node: _Address) -> Value:
+    def length(self, layout: LevelLayout, node: _Address) -> Value:
         return self.b.cast(self.b.shr(self.word(self.gates(layout), node), 32), I32)
 
-    def in_first_chunk(self, layout: Layout, node: _Address, number: Value) -> tuple[Value, Value]:
+    def in_first_chunk(self, layout: LevelLayout, node: _Address, number: Value) -> tuple[Value, Value]:
         """The address that a cell of a list would have there, and whether it is there."""
         assert layout.pool
         b, chunk = self.b, self.word(self.gates(layout), node.plus(8))
@@ -289,7 +289,7 @@ class _Lowering(Flattening):
 
     # Loops over active cells
 
-    def over_pieces(self, op: Parallel, layout: Layout) -> list[Value]:
+    def over_pieces(self, op: Parallel, layout: LevelLayout) -> list[Value]:
         """`list_pieces` in csrc/sparse.cpp says what a piece is."""
         b, level, listed = self.b, layout.level, self.buffer(layout, "pieces", I64)
         pieces = _Address(self.ask("list_pieces", layout, buffer=listed))
@@ -316,7 +316,7 @@ class _Lowering(Flattening):
         like = OverPieces(workers=op.workers, exact=op.exact, in_order=op.in_order)
         return b.parallel([b.cast(self.word(listed, pieces), I32), i32(size)], body, like)
 
-    def note_own_cell(self, layout: Layout, index: Index, address: _Address, block: Value) -> None:
+    def note_own_cell(self, layout: LevelLayout, index: Index, address: _Address, block: Value) -> None:
         """Fields in the cell, or beside it in the same block, need no look-up."""
         self.active[layout, index] = address
         while layout.parent:
@@ -338,23 +338,23 @@ class _Lowering(Flattening):
     def fixed(self, address: int) -> Value:
         return self.addresses.setdefault(address, FixedAddress("address", address))
 
-    def buffer(self, layout: Layout, name: str, type: Type) -> Buffer:
+    def buffer(self, layout: LevelLayout, name: str, type: Type) -> Buffer:
         if (layout, name) not in self.words:
             self.words[layout, name] = _anywhere(name, type, (layout, name))
         return self.words[layout, name]
 
-    def gates(self, layout: Layout) -> Buffer:
+    def gates(self, layout: LevelLayout) -> Buffer:
         """The words that tell which cells of a level are active."""
         return self.buffer(layout, "gates", I32 if layout.level.kind == "bitmasked" else I64)
 
-    def ask(self, function: str, layout: Layout, *args: Any, buffer: Buffer | None = None) -> Value:
+    def ask(self, function: str, layout: LevelLayout, *args: Any, buffer: Buffer | None = None) -> Value:
         buffer = self.buffer(layout, "chunks", I64) if function == "find_cell" else buffer  # which changes no gate
         return self.call(function, layout, *args, buffer=buffer, types=[I64])[0]
 
     def call(
         self,
         function: str,
-        layout: Layout,
+        layout: LevelLayout,
         node: _Address | None = None,
         number: Value | None = None,
         *,

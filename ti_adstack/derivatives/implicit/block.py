@@ -14,7 +14,7 @@ from ti_adstack.derivatives.implicit.systems import Solver, System, by_conjugate
 from ti_adstack.derivatives.implicit.unknowns import Unknowns
 from ti_adstack.derivatives.implicit.writes import Writes
 from ti_adstack.derivatives.operands import Vector
-from ti_adstack.derivatives.sparse.recording import Recording
+from ti_adstack.derivatives.sparse.transcript import Transcript
 from ti_adstack.errors import AdstackError, Location, OptionError, UnsupportedError
 from ti_adstack.host.stores import HostStore, slices
 from ti_adstack.memory.parts import BoxSet, Part, Touches
@@ -51,8 +51,8 @@ def solving(journal: Journal, problem: Problem) -> Iterator[None]:
                     yield
             finally:
                 writes.restore_gradients()
-            recording = Recording(problem.function, journal.stores, zeroed=problem.outputs.stores)
-            solve = _Solve(problem, recording, writes.old_values, journal)
+            transcript = Transcript(problem.function, journal.stores, zeroed=problem.outputs.stores)
+            solve = _Solve(problem, transcript, writes.old_values, journal)
     except BaseException:
         reason = "this solve failed on the Tape, so the Tape has no gradient."
         fix = "Let the exception leave the Tape's `with` block, and start a new Tape."
@@ -76,12 +76,12 @@ def solving(journal: Journal, problem: Problem) -> Iterator[None]:
 
 
 class _Solve:
-    def __init__(self, problem: Problem, recording: Recording, old: Sequence[Copy], journal: Journal) -> None:
-        self._problem, self._recording, self._stores = problem, recording, journal.stores
-        recording.forget_memory()
-        _require_repeatable(recording, journal)
+    def __init__(self, problem: Problem, transcript: Transcript, old: Sequence[Copy], journal: Journal) -> None:
+        self._problem, self._transcript, self._stores = problem, transcript, journal.stores
+        transcript.forget_memory()
+        _require_repeatable(transcript, journal)
         outputs, right, read, self._written = problem.outputs, problem.right_side, BoxSet(), defaultdict(list)
-        read.add(part for event in recording.events for part in event.touches.reads if part[0] not in outputs.stores)
+        read.add(part for event in transcript.events for part in event.touches.reads if part[0] not in outputs.stores)
         read.add((store, box, None) for store, box, _ in (right.parts if right else ()))
         for copy in old:
             self._written[copy.store].append(copy.box)
@@ -108,11 +108,11 @@ class _Solve:
         problem, equations = self._problem, None
         with dispatcher.suspended():
             if self._unknowns.read_gradients(self._stores).any():
-                self._recording.run_again()
+                self._transcript.run_again()
                 equations = Equations(
-                    self._recording, self._inputs, problem.outputs, self._unknowns.size, problem.is_loss
+                    self._transcript, self._inputs, problem.outputs, self._unknowns.size, problem.is_loss
                 )
-                self._recording.forget_memory()
+                self._transcript.forget_memory()
                 if problem.right_side:
                     self._require_linear(equations)
                     equations.residuals = equations.residuals - problem.right_side.read()
@@ -193,8 +193,8 @@ class _Solve:
             raise UnsupportedError(reason, self._problem.where, "Give needs_grad=True to the fields that it writes.")
 
 
-def _require_repeatable(recording: Recording, journal: Journal) -> None:
-    for event in (event for event in recording.events if event.launch):
+def _require_repeatable(transcript: Transcript, journal: Journal) -> None:
+    for event in (event for event in transcript.events if event.launch):
         assert event.launch
         if event.launch.case.model.draws:
             reason = "the equations of a solve draw random numbers here, so they are not those that were solved."

@@ -7,16 +7,16 @@ from scipy.sparse.linalg import LinearOperator
 
 from ti_adstack.derivatives.operands import Vector
 from ti_adstack.derivatives.sparse.linearisation import Linearisation
-from ti_adstack.derivatives.sparse.recording import Recording
+from ti_adstack.derivatives.sparse.transcript import Transcript
 from ti_adstack.errors import LimitError
 
 
 class Equations:
     """The residuals, or the gradient of the loss in the unknowns, which are the first `unknowns` of the inputs."""
 
-    def __init__(self, recording: Recording, inputs: Vector, outputs: Vector, unknowns: int, is_loss: bool) -> None:
+    def __init__(self, transcript: Transcript, inputs: Vector, outputs: Vector, unknowns: int, is_loss: bool) -> None:
         self.point, self._unknowns = inputs.read(), unknowns
-        self._linear = linear = Linearisation(recording, inputs, outputs, with_curvature=is_loss, follows_all=True)
+        self._linear = linear = Linearisation(transcript, inputs, outputs, with_curvature=is_loss, follows_all=True)
         self._curvature = linear.curvature() if is_loss else None
         self.residuals = linear.transposed_times(np.ones(1))[:unknowns] if is_loss else linear.values
 

@@ -31,7 +31,7 @@ def fill(journal: Journal, kernel: Any, args: tuple) -> Any:
 def build(journal: Journal, run: Callable[[], Any], builder: Any, *_: Any, **__: Any) -> Any:
     contents, matrix = matrices.node_of(builder, journal), run()
     if not contents.is_constant:
-        matrices.Node(journal, matrix, lambda node: contents.add(*node.terms))
+        matrices.MatrixNode(journal, matrix, lambda node: contents.add(*node.terms))
     return matrix
 
 
@@ -57,9 +57,9 @@ def _hand_over(journal: Journal, builder: Any, triplets: Any, count: int) -> Non
     linalg.add_triplets(builder, triplets, count)
     earlier, gradient = matrices.node_of(builder, journal), operands.gradient_of(store, journal.stores)
 
-    def pull_back(node: matrices.Node, _: Any = triplets) -> None:
+    def pull_back(node: matrices.MatrixNode, _: Any = triplets) -> None:
         assert gradient
         earlier.add(*node.terms)
         operands.write(gradient, box, np.outer(node.gradient(rows, columns), [0, 0, 1]))
 
-    matrices.Node(journal, builder, pull_back)
+    matrices.MatrixNode(journal, builder, pull_back)

@@ -75,7 +75,7 @@ def _factorise(original: Original, solver: Any, sparse_matrix: Any) -> None:
     journal = dispatcher.journal_for_solve()
     is_wanted = (journal or dispatcher.registry.has_gradients) and state.device().is_cpu
     node = matrices.node_of(sparse_matrix, journal) if journal else None
-    solver.adstack_factors = solvers.Factors(solver, sparse_matrix, node) if is_wanted else None
+    solver.adstack_factors = solvers.Factorisation(solver, sparse_matrix, node) if is_wanted else None
 
 
 def _construct(original: Original, instance: Any, *args: Any, **keywords: Any) -> None:
@@ -92,7 +92,7 @@ def _to_numpy(original: Original, memory: Any, *args: Any, **keywords: Any) -> A
         return values
     journal = dispatcher.journal_for_solve() if hasattr(runtime, "adstack_has_matrices") else None
     source = vectors.node_of(memory, journal) if journal else None
-    node = vectors.Node(journal, values, source.add) if journal and source else None
+    node = vectors.ArrayNode(journal, values, source.add) if journal and source else None
     vectors.exports_of(runtime.target_tape).append((node, calling_line()))
     return vectors.following(values, node) if node else values
 

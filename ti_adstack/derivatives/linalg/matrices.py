@@ -18,13 +18,13 @@ from ti_adstack.session.journal import Journal
 Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the entries in these rows and columns
 
 
-class Node:
+class MatrixNode:
     """A matrix at one moment of a Tape. With no `pull_back` it is a constant."""
 
-    def __init__(self, journal: Journal, matrix: Any, pull_back: Callable[["Node"], None] | None = None) -> None:
+    def __init__(self, journal: Journal, matrix: Any, pull_back: Callable[["MatrixNode"], None] | None = None) -> None:
         self.journal_round, self.is_constant = journal.stores, pull_back is None
         self.terms: list[Gradient] = []
-        self.values: Values | None = None
+        self.values: MatrixCopy | None = None
         matrix.adstack_node = self
 
         def adjoint() -> None:
@@ -45,7 +45,7 @@ class Node:
         return lambda rows, columns: sum((term(rows, columns) for term in terms), np.zeros(len(rows)))
 
 
-class Values:
+class MatrixCopy:
     """A copy of a matrix, which Python may go on to change."""
 
     def __init__(self, matrix: Any) -> None:
@@ -69,14 +69,14 @@ class Values:
         return sparse.csr_array((own if values is None else values, (rows, columns)), self.transposed.shape[::-1])
 
 
-def node_of(matrix: Any, journal: Journal) -> Node:
+def node_of(matrix: Any, journal: Journal) -> MatrixNode:
     node = getattr(matrix, "adstack_node", None)
-    return node if node and node.journal_round is journal.stores else Node(journal, matrix)
+    return node if node and node.journal_round is journal.stores else MatrixNode(journal, matrix)
 
 
-def values_of(matrix: Any, journal: Journal) -> Values:
+def values_of(matrix: Any, journal: Journal) -> MatrixCopy:
     node = node_of(matrix, journal)
-    node.values = node.values or Values(matrix)
+    node.values = node.values or MatrixCopy(matrix)
     return node.values
 
 
@@ -98,9 +98,9 @@ def _sampled(matrix: Any) -> Gradient:
     return lambda rows, columns: np.ravel(matrix[rows, columns]) if len(rows) else np.zeros(0)
 
 
-def _derived(journal: Journal, matrix: Any, sources: list[Any], pull_back: Callable[[Node], None]) -> Any:
+def _derived(journal: Journal, matrix: Any, sources: list[Any], pull_back: Callable[[MatrixNode], None]) -> Any:
     is_constant = all(source is None or getattr(source, "is_constant", False) for source in sources)
-    Node(journal, matrix, None if is_constant else pull_back)
+    MatrixNode(journal, matrix, None if is_constant else pull_back)
     return matrix
 
 
@@ -110,7 +110,7 @@ def _derived(journal: Journal, matrix: Any, sources: list[Any], pull_back: Calla
 def add(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any, sign: float = 1.0) -> Any:
     first, second = node_of(matrix, journal), node_of(other, journal)
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         first.add(*node.terms)
         second.add(*(_scaled(term, sign) for term in node.terms))
 
@@ -127,7 +127,7 @@ def multiply(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any) 
     if isinstance(other, ti.linalg.SparseMatrix):
         second, left, right = node_of(other, journal), values_of(matrix, journal), values_of(other, journal)
 
-        def through_entries(node: Node) -> None:
+        def through_entries(node: MatrixNode) -> None:
             for source, factor in ((first, right), (second, left)):
                 if not source.is_constant:
                     rows, columns, values = factor.entries
@@ -137,7 +137,7 @@ def multiply(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any) 
     number, factor = vectors.node_of(other, journal), float(other)
     values = values_of(matrix, journal) if number else None
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         first.add(*(_scaled(term, factor) for term in node.terms))
         if number and values:
             rows, columns, entries = values.entries
@@ -149,7 +149,7 @@ def multiply(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any) 
 def transpose(journal: Journal, run: Callable[[], Any], matrix: Any) -> Any:
     source = node_of(matrix, journal)
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         gradient = node.gradient
         source.add(lambda rows, columns: gradient(columns, rows))
 
@@ -163,9 +163,9 @@ def matmul(journal: Journal, run: Callable[[], Any], matrix: Any, other: Any) ->
     second = node_of(other, journal)
     if first.is_constant and second.is_constant:
         return product
-    left, right, pattern = values_of(matrix, journal), values_of(other, journal), Values(product)
+    left, right, pattern = values_of(matrix, journal), values_of(other, journal), MatrixCopy(product)
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         gradient = pattern.as_scipy(node.gradient(*pattern.entries[:2]))
         if not first.is_constant:
             first.add(_sampled(gradient @ right.as_scipy().T))
@@ -202,14 +202,14 @@ def get_entry(journal: Journal, run: Callable[[], Any], matrix: Any, index: tupl
     def pull_back(gradient: np.ndarray) -> None:
         source.add(lambda rows, columns: gradient * ((rows == index[0]) & (columns == index[1])))
 
-    return vectors.Node(journal, value, pull_back).element(journal, 0)
+    return vectors.ArrayNode(journal, value, pull_back).element(journal, 0)
 
 
 def set_entry(journal: Journal, run: Callable[[], Any], matrix: Any, index: tuple[int, int], value: Any) -> None:
     run()
     source, number = node_of(matrix, journal), vectors.node_of(value, journal)
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         if number:
             number.add(node.gradient(np.array(index[:1]), np.array(index[1:])))
         first = node.terms[0]
@@ -233,7 +233,7 @@ def from_triplets(journal: Journal, run: Callable[[], Any], matrix: Any, triplet
     run()
     source = vectors.node_of(triplets, journal)
 
-    def pull_back(node: Node) -> None:
+    def pull_back(node: MatrixNode) -> None:
         assert source
         rows, columns = source.values.reshape(-1, 3)[:, :2].astype(int).T
         source.add(np.outer(node.gradient(rows, columns), [0, 0, 1]))

@@ -14,11 +14,11 @@ from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.journal import Journal
 
 
-class Factors:
+class Factorisation:
     """The matrix that a solver has factorised, which the way down factorises again."""
 
-    def __init__(self, solver: Any, matrix: Any, node: matrices.Node | None) -> None:
-        self.values, self.node = (node and node.values) or matrices.Values(matrix), node
+    def __init__(self, solver: Any, matrix: Any, node: matrices.MatrixNode | None) -> None:
+        self.values, self.node = (node and node.values) or matrices.MatrixCopy(matrix), node
         self.is_triangle, self._dtype = linalg.reads_one_triangle(solver), solver.dtype
         self.users = 0  # the solves whose adjoints are still to come
 
@@ -42,7 +42,9 @@ def solve(journal: Journal, run: Callable[[], Any], solver: Any, b: Any) -> Any:
         reason = "this solver could not factorise its matrix, so the solve has no gradient."
         raise SingularError(reason, calling_line(), "Make the matrix regular, and for LLT positive definite.")
     solution, source, where = run(), vectors.operand(b, journal), calling_line()
-    factors = solver.adstack_factors = getattr(solver, "adstack_factors", None) or Factors(solver, solver.matrix, None)
+    factors = solver.adstack_factors = getattr(solver, "adstack_factors", None) or Factorisation(
+        solver, solver.matrix, None
+    )
     node = factors.node if factors.node and factors.node.journal_round is journal.stores else None
     if source is None and (node is None or node.is_constant):
         return solution
@@ -97,7 +99,7 @@ def iterate(journal: Journal, run: Callable[[], Any], solver: Any) -> Any:
     return vectors.result(journal, solution, pull_back), has_converged
 
 
-def _system(values: matrices.Values, where: Location | None) -> Any:
+def _system(values: matrices.MatrixCopy, where: Location | None) -> Any:
     from scipy.sparse.linalg import LinearOperator
 
     from ti_adstack.derivatives.implicit.systems import System

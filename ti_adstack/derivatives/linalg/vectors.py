@@ -20,7 +20,7 @@ from ti_adstack.session.journal import Journal
 from ti_adstack.session.python.follower import has_tracked
 from ti_adstack.session.steps import SolveStep
 
-Pullback = Callable[[np.ndarray], None]
+PassGradient = Callable[[np.ndarray], None]
 
 _SLOPES: dict[Any, Callable[..., tuple]] = {
     np.add: lambda x, y: (1, 1),
@@ -43,14 +43,14 @@ def on_the_way_down(journal: Journal, adjoint: Callable[[], None], touches: Touc
     journal.put(None, lambda: SolveStep(touches or Touches(), None, run), False)
 
 
-class Node:
+class ArrayNode:
     """An array at one moment of a Tape."""
 
-    def __init__(self, journal: Journal, values: Any, pull_back: Pullback, touches: Touches | None = None) -> None:
+    def __init__(self, journal: Journal, values: Any, pull_back: PassGradient, touches: Touches | None = None) -> None:
         self.values, self.is_used, self._tape = np.array(values), False, weakref.ref(journal.host_tape)
         self._gradient: np.ndarray | None = None
         self._elements: Any = None
-        self.sources: Sequence[Node | None] = ()  # which are used if it is
+        self.sources: Sequence[ArrayNode | None] = ()  # which are used if it is
 
         def adjoint() -> None:
             for source in filter(None, self.sources if self.is_used else ()):
@@ -86,16 +86,16 @@ class Node:
         return self._elements[position]
 
 
-def node_of(value: Any, journal: Journal) -> Node | None:
+def node_of(value: Any, journal: Journal) -> ArrayNode | None:
     """For an array, a float, a field or an ndarray. None for a constant."""
     if isinstance(value, Followed) and value.node and value.node.is_live:
         if value.shape != value.node.values.shape or not np.array_equal(plain(value), value.node.values, True):
-            value.node = Node(
+            value.node = ArrayNode(
                 journal, plain(value), _refusal(f"the array was changed in place before {calling_line()}")
             )
         return value.node
     if isinstance(value, Followed) and value.source and value.source.is_live:
-        return Node(journal, plain(value), _refusal(f"it is made by numpy at {value.where}", value.where))
+        return ArrayNode(journal, plain(value), _refusal(f"it is made by numpy at {value.where}", value.where))
     if has_tracked(journal.host_tape, [value]):
         cell = ti.ndarray(ti.f64, (), needs_grad=True)
         cell[None] = value
@@ -109,10 +109,10 @@ def node_of(value: Any, journal: Journal) -> Node | None:
     def pull_back(gradient: np.ndarray, _: Any = value) -> None:
         vector.write_gradients(vector.read_gradients(stores) + gradient.ravel(), stores)
 
-    return Node(journal, values, pull_back, Touches(reads=[(store, store.whole, None) for store in vector.stores]))
+    return ArrayNode(journal, values, pull_back, Touches(reads=[(store, store.whole, None) for store in vector.stores]))
 
 
-def operand(value: Any, journal: Journal) -> Node | None:
+def operand(value: Any, journal: Journal) -> ArrayNode | None:
     """The same, for a vector that a solver or a matrix takes."""
     node, where = node_of(value, journal), calling_line()
     if node:
@@ -130,15 +130,15 @@ def operand(value: Any, journal: Journal) -> Node | None:
     return node
 
 
-def exports_of(host_tape: Any) -> list[tuple[Node | None, Location | None]]:
+def exports_of(host_tape: Any) -> list[tuple[ArrayNode | None, Location | None]]:
     """What `to_numpy` has taken from memory with a gradient."""
     return vars(host_tape).setdefault("adstack_exports", [])
 
 
-def result(journal: Journal, given: Any, pull_back: Pullback) -> Any:
+def result(journal: Journal, given: Any, pull_back: PassGradient) -> Any:
     """Makes what Taichi has given, a numpy array or an ndarray, carry a gradient."""
     if isinstance(given, np.ndarray):
-        followed, where = following(given, node := Node(journal, given, pull_back)), calling_line()
+        followed, where = following(given, node := ArrayNode(journal, given, pull_back)), calling_line()
 
         def check_use() -> None:
             if not node.is_used:
@@ -159,7 +159,7 @@ def result(journal: Journal, given: Any, pull_back: Pullback) -> Any:
     return given
 
 
-def following(values: np.ndarray, node: Node) -> "Followed":
+def following(values: np.ndarray, node: ArrayNode) -> "Followed":
     followed = values.view(Followed)
     followed.node = node
     return followed
@@ -189,9 +189,9 @@ def call_with_ndarrays(journal: Journal, kernel: Any, args: tuple) -> Any:
 
 class Followed(np.ndarray):
     follows_floats = True
-    node: Node | None = None
+    node: ArrayNode | None = None
     # Of one that numpy has made unseen: what from, and where.
-    source: Node | None = None
+    source: ArrayNode | None = None
     where: Location | None = None
 
     def __array_finalize__(self, origin: Any) -> None:
@@ -217,7 +217,7 @@ class Followed(np.ndarray):
         if out is None:
             return _carrying(journal, values, pull_back, nodes)
         if journal and isinstance(out, Followed):
-            out.node = Node(journal, values, pull_back)
+            out.node = ArrayNode(journal, values, pull_back)
             out.node.sources = nodes
         elif journal:
             reason = "an array with a gradient is written into a plain one here, which cannot carry it."
@@ -299,17 +299,19 @@ def _rearranged(move: Callable[..., Any], *parts: Any) -> Any:
     return _carrying(journal, values, pull_back, nodes)
 
 
-def _carrying(journal: Journal | None, values: Any, pull_back: Pullback, sources: Sequence[Node | None]) -> Any:
+def _carrying(
+    journal: Journal | None, values: Any, pull_back: PassGradient, sources: Sequence[ArrayNode | None]
+) -> Any:
     if journal and isinstance(values, tuple):
         return tuple(_carrying(journal, part, pull_back, sources) for part in values)
     if not (journal and isinstance(values, (np.ndarray, np.floating)) and values.dtype.kind == "f" and values.size):
         return values
-    node = Node(journal, values, pull_back)
+    node = ArrayNode(journal, values, pull_back)
     node.sources = sources
     return following(values, node) if isinstance(values, np.ndarray) else node.element(journal, 0)
 
 
-def _through_slopes(nodes: Sequence[Node | None], slopes: Sequence[np.ndarray], gradient: np.ndarray) -> None:
+def _through_slopes(nodes: Sequence[ArrayNode | None], slopes: Sequence[np.ndarray], gradient: np.ndarray) -> None:
     for node, slope in zip(nodes, slopes, strict=True):
         if node:
             terms, shape = np.asarray(gradient * slope), node.values.shape
@@ -317,7 +319,7 @@ def _through_slopes(nodes: Sequence[Node | None], slopes: Sequence[np.ndarray], 
             node.add(np.bincount(origins.ravel(), terms.ravel(), node.values.size))
 
 
-def _refusal(cause: str, where: Location | None = None) -> Pullback:
+def _refusal(cause: str, where: Location | None = None) -> PassGradient:
     where = where or calling_line()
 
     def refuse(gradient: np.ndarray) -> None:

@@ -1,5 +1,5 @@
 """Sparse Jacobians and Hessians of whole functions.
 
-`recording.py` notes what a function launches. `linearisation.py` has each launch write out its blocks, `graph.py`
+`transcript.py` notes what a function launches. `linearisation.py` has each launch write out its blocks, `graph.py`
 chains them, and `assembly.py` adds up the second derivatives. These modules import SciPy.
 """

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ti_adstack.passes.ad.blocks.functions import Function
+from ti_adstack.passes.ad.blocks.functions import BlockFunction
 
 _MOST_PATTERNS = 4  # of one block, whose kernel may be launched on several sets of elements
 _BLOCKS_AT_ONCE = 4096
 
-_patterns: weakref.WeakKeyDictionary[Function, list["Pattern"]] = weakref.WeakKeyDictionary()
+_patterns: weakref.WeakKeyDictionary[BlockFunction, list["SparsityPattern"]] = weakref.WeakKeyDictionary()
 
 
-def assemble(gradient: Function, indices: np.ndarray, values: np.ndarray, size: int, project: bool) -> sparse.csr_array:
+def assemble(
+    gradient: BlockFunction, indices: np.ndarray, values: np.ndarray, size: int, project: bool
+) -> sparse.csr_array:
     """`indices` and `values` have a row for each run of a block. A negative index is that of a constant."""
     rows, columns, positions = gradient.entries
     is_upper = (rows <= columns) & gradient.mask.T[rows, columns]
@@ -26,13 +28,13 @@ def assemble(gradient: Function, indices: np.ndarray, values: np.ndarray, size: 
     if pattern is None:
         # One that was never used twice belongs to contacts that have moved on.
         known[:] = [p for p in known if p.is_reused or p is known[0]][: _MOST_PATTERNS - 1]
-        known.insert(0, pattern := Pattern(indices, entries, values, size, project))
+        known.insert(0, pattern := SparsityPattern(indices, entries, values, size, project))
     else:
         pattern.is_reused = True
     return pattern.filled(values)
 
 
-class Pattern:
+class SparsityPattern:
     """Only the upper triangle is added up, so the matrix is symmetric to the bit."""
 
     def __init__(self, indices: np.ndarray, entries: tuple, values: np.ndarray, size: int, project: bool) -> None:

@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 
 from ti_adstack import limits
 from ti_adstack.errors import Location, calling_line
-from ti_adstack.launch.blocks import Runs, too_dense
+from ti_adstack.launch.blocks import BlockRuns, too_dense
 
 
 class Edges(NamedTuple):
@@ -28,7 +28,7 @@ class Edges(NamedTuple):
 class Graph:
     """The first nodes are the inputs, and the last one stands for every constant."""
 
-    def __init__(self, inputs: int, variables: int, blocks: Sequence[Runs], kept: Sequence[np.ndarray]) -> None:
+    def __init__(self, inputs: int, variables: int, blocks: Sequence[BlockRuns], kept: Sequence[np.ndarray]) -> None:
         """The variables in `kept` get nodes of their own."""
         self.inputs, self._blocks = inputs, blocks
         edges = _edges(blocks, inputs, variables)
@@ -113,11 +113,11 @@ class Graph:
         return levels
 
 
-def _edges(blocks: Sequence[Runs], start: int, end: int) -> Edges:
+def _edges(blocks: Sequence[BlockRuns], start: int, end: int) -> Edges:
     """Those whose source is in this range of variables, and whose slope is not zero."""
     found = [Edges(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
 
-    def add(runs: Runs, outputs: Sequence[int] | np.ndarray, sources: np.ndarray, slopes: np.ndarray) -> None:
+    def add(runs: BlockRuns, outputs: Sequence[int] | np.ndarray, sources: np.ndarray, slopes: np.ndarray) -> None:
         chosen = (start <= sources) & (sources < end) & (slopes != 0)
         found.append(Edges(runs.outputs[:, outputs], sources, slopes).where(chosen))
 

@@ -14,11 +14,11 @@ from ti_adstack.derivatives import operands
 from ti_adstack.derivatives.operands import Vector
 from ti_adstack.derivatives.sparse.assembly import assemble
 from ti_adstack.derivatives.sparse.graph import Graph
-from ti_adstack.derivatives.sparse.recording import Event, Recording
+from ti_adstack.derivatives.sparse.transcript import Event, Transcript
 from ti_adstack.errors import LimitError, Location, UnsupportedError, calling_line
 from ti_adstack.host.stores import slices
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.launch.blocks import BlockLaunch, Holders, Runs
+from ti_adstack.launch.blocks import BlockLaunch, BlockRuns, HolderTable
 from ti_adstack.memory.stores import Store, restore
 from ti_adstack.passes.ad.blocks.programs import NO_VARIABLE
 from ti_adstack.passes.analysis import boxes
@@ -34,14 +34,14 @@ class _Stage(NamedTuple):
 
 class Linearisation:
     def __init__(
-        self, recording: Recording, inputs: Vector, outputs: Vector, with_curvature: bool, follows_all: bool = False
+        self, transcript: Transcript, inputs: Vector, outputs: Vector, with_curvature: bool, follows_all: bool = False
     ) -> None:
         """With `follows_all`, derivatives pass through floats that have no gradient too."""
-        self._recording, self._follows_all = recording, follows_all
+        self._transcript, self._follows_all = transcript, follows_all
         self._stages = self._plan(inputs, outputs)
-        holders = _Holders(recording, inputs, outputs, self._stages)
+        holders = _Holders(transcript, inputs, outputs, self._stages)
         variables = inputs.size
-        with contextlib.closing(recording.visit()) as events:  # type: ignore[type-var]
+        with contextlib.closing(transcript.visit()) as events:  # type: ignore[type-var]
             for event in events:
                 if stage := self._stages.get(id(event)):
                     stage.blocks.count()
@@ -49,10 +49,10 @@ class Linearisation:
                     variables = stage.blocks.write_slopes(holders.of(stage), variables)
                 elif not event.launch and not event.is_ignored:
                     holders.clear(event)
-                if event is recording.events[-1]:
+                if event is transcript.events[-1]:
                     restore(event.after)
                     self.values = outputs.read()
-        if not recording.events:
+        if not transcript.events:
             self.values = outputs.read()
         numbers, launches = holders.numbers(outputs), [stage.blocks for stage in self._stages.values()]
         curved = (runs for launch in launches if with_curvature and launch.is_curved for runs in launch.runs)
@@ -73,7 +73,7 @@ class Linearisation:
         """Of the sum of the outputs."""
         graph, direct, chained = self.graph, [], []
         weights = graph.weigh(np.bincount(self._outputs, minlength=graph.size).astype(float))
-        with contextlib.closing(self._recording.visit()) as events:  # type: ignore[type-var]
+        with contextlib.closing(self._transcript.visit()) as events:  # type: ignore[type-var]
             for event in events:
                 if not ((stage := self._stages.get(id(event))) and stage.blocks.is_curved):
                     continue
@@ -91,11 +91,11 @@ class Linearisation:
     def _plan(self, inputs: Vector, outputs: Vector) -> dict[int, _Stage]:
         """By the id of the event."""
         needed, wanted = set[Store](outputs.stores), dict[int, set[Store]]()
-        for event in reversed(self._recording.events):
+        for event in reversed(self._transcript.events):
             if not event.is_ignored and any(store in needed for store, _, _ in event.touches.writes):
                 needed = wanted[id(event)] = needed | {store for store, _, _ in event.touches.reads}
         moving, stages, left_at = set[Store](inputs.stores), {}, None
-        for event in (event for event in self._recording.events if not event.is_ignored):
+        for event in (event for event in self._transcript.events if not event.is_ignored):
             if left_at and id(event) in wanted and _takes_floats(event):
                 raise _round_trip(left_at, event.where)
             if event.launch and id(event) in wanted and (stage := self._stage(event, moving, wanted[id(event)])):
@@ -110,7 +110,7 @@ class Linearisation:
         assert launch
         model = launch.case.model
         stores: dict[Buffer, Store] = {
-            buffer: self._recording.stores.of(buffer, launch.array_of(buffer))
+            buffer: self._transcript.stores.of(buffer, launch.array_of(buffer))
             for buffer in model.touched
             if buffer.space in (Space.FIELD, Space.ARRAY) and buffer.type.is_float
         }
@@ -150,12 +150,12 @@ class Curvature(NamedTuple):
 class _Holders:
     """For each element that may hold a variable, the number of the one that it does."""
 
-    def __init__(self, recording: Recording, inputs: Vector, outputs: Vector, stages: dict[int, _Stage]) -> None:
+    def __init__(self, transcript: Transcript, inputs: Vector, outputs: Vector, stages: dict[int, _Stage]) -> None:
         touched: dict[Store, list[Box]] = {store: [] for stage in stages.values() for store in stage.stores.values()}
         store: Store
         for store, box, _ in (*inputs.parts, *outputs.parts):
             touched.setdefault(store, []).append(box)
-        for event in recording.events:
+        for event in transcript.events:
             for store, box, _ in (*event.touches.reads, *event.touches.writes) if id(event) in stages else ():
                 touched.get(store, []).append(box)
         self._windows: dict[Store, tuple[int, Box]] = {}
@@ -172,8 +172,8 @@ class _Holders:
         for store, box, positions in inputs.parts:
             self._view(store, box)[...] = positions
 
-    def of(self, stage: _Stage) -> Holders:
-        return Holders(self._cells, self._first_sum, {b: self._windows[store] for b, store in stage.stores.items()})
+    def of(self, stage: _Stage) -> HolderTable:
+        return HolderTable(self._cells, self._first_sum, {b: self._windows[store] for b, store in stage.stores.items()})
 
     def clear(self, event: Event) -> None:
         for store, box, _ in event.touches.writes:
@@ -192,7 +192,7 @@ class _Holders:
         return cells[slices(tuple((a - start, b - start) for (a, b), (start, _) in zip(box, window, strict=True)))]
 
 
-def _is_direct(runs: Runs, inputs: int) -> bool:
+def _is_direct(runs: BlockRuns, inputs: int) -> bool:
     """Whether it is linear in whatever is not an input."""
     if not runs.inputs.size or runs.inputs.max() < inputs:
         return True

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from ti_adstack.derivatives import operands
 from ti_adstack.derivatives.sparse.linearisation import Linearisation
-from ti_adstack.derivatives.sparse.recording import Recording
+from ti_adstack.derivatives.sparse.transcript import Transcript
 
 
 def hessian(
@@ -18,8 +18,8 @@ def hessian(
     with operands.aside_from_tapes() as stores:
         variables, total = operands.vector_of(inputs, "inputs", stores), operands.loss_of(loss, stores)
         operands.require_apart(variables, total, "`loss` cannot be among the inputs.")
-        recording = Recording(functools.partial(function, *args), stores, zeroed=total.stores)
-        return _canonical(Linearisation(recording, variables, total, with_curvature=True).curvature(project).matrix())
+        transcript = Transcript(functools.partial(function, *args), stores, zeroed=total.stores)
+        return _canonical(Linearisation(transcript, variables, total, with_curvature=True).curvature(project).matrix())
 
 
 def jacobian(
@@ -31,8 +31,8 @@ def jacobian(
             operands.vector_of(inputs, "inputs", stores),
             operands.vector_of(outputs, "outputs", stores),
         )
-        recording = Recording(functools.partial(function, *args), stores)
-        return _canonical(Linearisation(recording, variables, results, with_curvature=False).jacobian())
+        transcript = Transcript(functools.partial(function, *args), stores)
+        return _canonical(Linearisation(transcript, variables, results, with_curvature=False).jacobian())
 
 
 def _canonical(matrix: sparse.csr_array) -> sparse.csr_array:

@@ -9,7 +9,7 @@ from taichi._lib import core
 
 from ti_adstack.capture import trace
 from ti_adstack.host import state
-from ti_adstack.host.recorder.listener import Listener
+from ti_adstack.host.recorder.listener import BuilderListener
 from ti_adstack.ir.nodes import const
 from ti_adstack.ir.types import I32
 
@@ -33,7 +33,7 @@ _FOREIGN_CALLS = {
 }
 
 
-class ExpressionListener(Listener):
+class ExpressionListener(BuilderListener):
     def attach(self) -> None:
         super().attach()
         for name in _ELEMENTWISE:

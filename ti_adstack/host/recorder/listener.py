@@ -9,7 +9,7 @@ from ti_adstack.host.patches import Patches
 from ti_adstack.host.recorder.recorder import Recorder
 
 
-class Listener:
+class BuilderListener:
     """A method named `on_<function>` runs after that function of Taichi's builder or core, with its arguments.
 
     What it returns becomes the node of the function's result.

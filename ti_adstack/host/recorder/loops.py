@@ -11,13 +11,13 @@ from taichi.lang.expr import Expr
 from ti_adstack.capture import trace
 from ti_adstack.capture.loop_indices import follow_memory, moves_its_bounds
 from ti_adstack.host import fields, state
-from ti_adstack.host.recorder.listener import Listener
+from ti_adstack.host.recorder.listener import BuilderListener
 from ti_adstack.host.recorder.recorder import literal
 from ti_adstack.ir.nodes import FALSE
 from ti_adstack.ir.types import I32
 
 
-class LoopListener(Listener):
+class LoopListener(BuilderListener):
     def attach(self) -> None:
         super().attach()
         self._serial_next = False

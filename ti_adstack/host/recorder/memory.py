@@ -11,12 +11,12 @@ from taichi.lang.struct import StructField
 
 from ti_adstack.capture import trace
 from ti_adstack.host import fields, kernels, state
-from ti_adstack.host.recorder.listener import Listener
+from ti_adstack.host.recorder.listener import BuilderListener
 from ti_adstack.ir.nodes import Buffer, Param, Space, i32
 from ti_adstack.ir.types import I32
 
 
-class MemoryListener(Listener):
+class MemoryListener(BuilderListener):
     def attach(self) -> None:
         super().attach()
         self._slots = kernels.arguments_by_slot(self.r.kernel)

@@ -12,11 +12,11 @@ from taichi.lang.struct import Struct
 
 from ti_adstack.capture import trace
 from ti_adstack.host import fields
-from ti_adstack.host.recorder.listener import Listener
+from ti_adstack.host.recorder.listener import BuilderListener
 from ti_adstack.host.recorder.recorder import TAICHI_FOLDER
 
 
-class NameListener(Listener):
+class NameListener(BuilderListener):
     def attach(self) -> None:
         self.patches.around(ASTTransformer, "build_Subscript", self._name_field)
         self.patches.around(ASTTransformerContext, "create_variable", self._name_variable)

@@ -7,11 +7,11 @@ from taichi._lib import core
 
 from ti_adstack.capture import trace
 from ti_adstack.host import state
-from ti_adstack.host.recorder.listener import Listener
+from ti_adstack.host.recorder.listener import BuilderListener
 from ti_adstack.ir import formats
 
 
-class StatementListener(Listener):
+class StatementListener(BuilderListener):
     def on_expr_assign(self, target: Any, value: Any, *_: Any) -> None:
         self.r.assign(self.r.node(target), self.r.node(value))
 

@@ -16,7 +16,7 @@ from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Custom, If, Jacobian, Load, Loop, Random
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.passes.ad.forward.decompositions import count_splits
-from ti_adstack.passes.ad.forward.state import Direction
+from ti_adstack.passes.ad.forward.state import TangentDirection
 from ti_adstack.passes.ad.forward.sweep import inline_with_tangents
 from ti_adstack.passes.ad.plan import plan_loops
 from ti_adstack.passes.ad.reverse.sweep import differentiate
@@ -164,7 +164,7 @@ class _Function:
         added = {op.buffer: op.args[-1] for op in ops if op.writes}
         inner = [op for op in ops if not op.writes and op.buffer not in loaded]
         region = Region((), inner, [added[y] for y in self.outputs])
-        directions = [Direction({loaded[x]: t for x, t in motion.items() if x in loaded}) for motion in motions]
+        directions = [TangentDirection({loaded[x]: t for x, t in motion.items() if x in loaded}) for motion in motions]
         held = {value: b.load(x, (), detached=True) for x, value in loaded.items()}
         return inline_with_tangents(b, region, [], directions, held, again=not self.is_spent)
 

@@ -23,17 +23,17 @@ _MOST_BOXES = 8
 _GAP = 4
 
 
-class Part(NamedTuple):
+class BufferPart(NamedTuple):
     buffer: Buffer
     box: Box
     op: Op  # the first that touches it
 
 
 class Footprint(NamedTuple):
-    reads: list[Part]
-    writes: list[Part]
-    needs_on_entry: list[Part]
-    needs_on_exit: list[Part]
+    reads: list[BufferPart]
+    writes: list[BufferPart]
+    needs_on_entry: list[BufferPart]
+    needs_on_exit: list[BufferPart]
 
 
 class Footprints:
@@ -46,7 +46,7 @@ class Footprints:
         self._needs: dict[frozenset[Op], list[Access]] = {}
         # The gradient of a sparse field lives in its cells.
         sparse = {op.buffer.structure: op for op in activity.ops if op.buffer and op.buffer.container}
-        self._cells = [Part(structure, NO_CELL_LOST, op) for structure, op in sparse.items()]
+        self._cells = [BufferPart(structure, NO_CELL_LOST, op) for structure, op in sparse.items()]
 
     def at(self, intervals: Intervals, resolution: Resolution) -> Footprint:
         recorded = resolution.recorded
@@ -56,7 +56,7 @@ class Footprints:
             )
         needs = _parts(self._needs[recorded], intervals, writing=False)
         # Putting a value back may bring back its cell, which the end of the Tape must then know to take away again.
-        revived = [Part(part.buffer.structure, NO_CELL_LOST, part.op) for part in needs if part.buffer.structure]
+        revived = [BufferPart(part.buffer.structure, NO_CELL_LOST, part.op) for part in needs if part.buffer.structure]
         return Footprint(
             _parts(self._reads, intervals, writing=False),
             _parts(self._writes, intervals, writing=True),
@@ -64,18 +64,18 @@ class Footprints:
             [part for part in needs if part.buffer not in resolution.on_entry] + self._cells + revived,
         )
 
-    def sure_reads(self, intervals: Intervals) -> list[Part]:
+    def sure_reads(self, intervals: Intervals) -> list[BufferPart]:
         """Of which every element is read in every run of the launch."""
         ops = (op for group in self._reads for op in group.ops if self.hazards.always_runs(op, intervals))
         singles = (accesses.access_of(op, self.intervals.affine) for op in ops if isinstance(op, Load))
         found = ((access, access.box(intervals)) for access in singles if fills_its_box(access, intervals))
-        return [Part(access.buffer, box, access.ops[0]) for access, box in found if box is not None]
+        return [BufferPart(access.buffer, box, access.ops[0]) for access, box in found if box is not None]
 
     def _grouped(self, ops: Iterable[Op]) -> list[Access]:
         return accesses.grouped(ops, self.intervals.affine, self.intervals, _GAP)
 
 
-def _parts(groups: list[Access], intervals: Intervals, writing: bool) -> list[Part]:
+def _parts(groups: list[Access], intervals: Intervals, writing: bool) -> list[BufferPart]:
     found: dict[Buffer, list[Box]] = defaultdict(list)
     first: dict[Buffer, Op] = {}
     for access in groups:
@@ -93,4 +93,4 @@ def _parts(groups: list[Access], intervals: Intervals, writing: bool) -> list[Pa
         boxes.add(known, box)
         if len(known) > _MOST_BOXES:
             known[:] = [boxes.hull(known)]
-    return [Part(buffer, box, first[buffer]) for buffer, known in found.items() for box in known]
+    return [BufferPart(buffer, box, first[buffer]) for buffer, known in found.items() for box in known]

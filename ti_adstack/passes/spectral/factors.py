@@ -28,7 +28,7 @@ def _can_split(op: Op) -> bool:
     return isinstance(op, Custom) and is_decomposition(op) and not op.is_spent
 
 
-class Entry(NamedTuple):
+class FactorEntry(NamedTuple):
     """Of U or V."""
 
     row: tuple  # of values, or of the buffers that hold them
@@ -52,7 +52,7 @@ class StoredFactors:
     def __init__(self, hidden_field: Callable[[Buffer], Buffer]) -> None:
         """`hidden_field` makes a field with a gradient, of the shape and type of a given one."""
         self._hidden_field = hidden_field
-        self.entries: dict[Buffer, Entry] = {}
+        self.entries: dict[Buffer, FactorEntry] = {}
         self.values: dict[Buffer, Spectral] = {}
         self.zeros: set[Buffer] = set()  # off the diagonal of S
         self.splits: dict[Buffer, dict[Pair, Buffer]] = {}
@@ -74,7 +74,7 @@ class Factors:
     def __init__(self, program: Program, stored: StoredFactors | None) -> None:
         activity = Activity(program)
         self.body, self.ops, self.stored = program.body, list(activity.around), stored
-        self.entries: dict[Value, Entry] = {}
+        self.entries: dict[Value, FactorEntry] = {}
         self.values: dict[Value, Spectral] = {}
         self.zeros: set[Value] = set()
         self.decompositions = [op for op in self.ops if _can_split(op) and op in activity.ops]
@@ -102,7 +102,7 @@ class Factors:
             values = tuple(row[k] for k, row in enumerate(diagonal))
             self.zeros.update(entry for row in diagonal for entry in row if entry not in values)
         self.values.update({value: Spectral(k, size) for k, value in enumerate(values)})
-        self.entries.update({entry: Entry(row, k) for row in rows for k, entry in enumerate(row)})
+        self.entries.update({entry: FactorEntry(row, k) for row in rows for k, entry in enumerate(row)})
 
     def _note_loads(self, stored: StoredFactors) -> None:
         for op in self._loads:
@@ -139,7 +139,7 @@ class Factors:
             self.are_lost = bool(vectors and values)
             return
         for row in self._stored_rows(vectors):
-            self.stored.entries.update({buffer: Entry(row, k) for k, buffer in enumerate(row)})
+            self.stored.entries.update({buffer: FactorEntry(row, k) for k, buffer in enumerate(row)})
         for op, value in values:
             self.stored.add_value(op.buffer, value)
         lines = {op.where for op, _ in values}
@@ -158,7 +158,7 @@ class Factors:
                     if len({buffer.shape for buffer in columns.values()}) == 1:
                         yield tuple(columns[k] for k in range(len(row)))
 
-    def _entries_in(self, value: Value) -> list[Entry]:
+    def _entries_in(self, value: Value) -> list[FactorEntry]:
         """Those of which `value` may be a copy, but for its sign."""
 
         def copied(value: Value) -> Sequence[Value]:

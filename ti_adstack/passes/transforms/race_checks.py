@@ -39,7 +39,7 @@ def _role(op: Op) -> str:
     return _STORE if isinstance(op, Store) else _LOAD if isinstance(op, Load) else _ADDITION
 
 
-class _Shadow(NamedTuple):
+class _RaceMarks(NamedTuple):
     least: Buffer
     greatest: Buffer
 
@@ -58,7 +58,7 @@ class _Watch:
         self.axes = [axis for axis in range(len(columns)) if axis not in self.fixed]
         self.shape = tuple(buffer.shape[axis] for axis in self.axes)
         roles = [*dict.fromkeys(map(_role, self.ops)), *([_VALUE] if (_STORE, _STORE) in self.clashes else [])]
-        self.shadows = {role: _Shadow(self._new_buffer(), self._new_buffer()) for role in roles}
+        self.shadows = {role: _RaceMarks(self._new_buffer(), self._new_buffer()) for role in roles}
 
     def _new_buffer(self) -> Buffer:
         return Buffer(f"{self.buffer.name}.shadow", I64, self.shape, Space.SCRATCH)

@@ -44,18 +44,18 @@ class Records:
             )
 
     def forward(self) -> Program:
-        return remove_dead_code(_Forward(self).run(self.program))
+        return remove_dead_code(_RecordWriter(self).run(self.program))
 
     def model(self) -> Program:
         differs = self.buffers or any(isinstance(op, Keep) for op in self.program.body.walk())
-        return remove_dead_code(_Model(self).run(self.program)) if differs else self.program
+        return remove_dead_code(_RecordReader(self).run(self.program)) if differs else self.program
 
 
 def _unnamed(op: Op) -> str:
     return "comparison" if op.results[0].type is BOOL else "atomic"
 
 
-class _Forward(Rewriter):
+class _RecordWriter(Rewriter):
     def __init__(self, records: Records) -> None:
         super().__init__()
         self.records = records
@@ -105,7 +105,7 @@ class _Forward(Rewriter):
         return ()
 
 
-class _Model(Rewriter):
+class _RecordReader(Rewriter):
     def __init__(self, records: Records) -> None:
         super().__init__()
         self.records = records

@@ -23,12 +23,12 @@ from ti_adstack.memory.stores import Copy
 from ti_adstack.options import Options
 from ti_adstack.session.log import Log
 from ti_adstack.session.registry import Registry
-from ti_adstack.session.steps import LaunchStep, key_of
+from ti_adstack.session.steps import LaunchStep, step_key
 from ti_adstack.tape.steps import Step
 from ti_adstack.tape.tape import Tape
 
 
-class Again(NamedTuple):
+class InnerLaunch(NamedTuple):
     """A launch to be run once more, with the draws that it had."""
 
     launch: Launch
@@ -36,7 +36,7 @@ class Again(NamedTuple):
     seeds: dict[Param, int]
 
 
-class Workshop:
+class InnerResources:
     """What the inner derivatives of a program share. They take a quarter of the budget, as stacks do."""
 
     def __init__(self, registry: Registry, log: Log, options: Options) -> None:
@@ -49,9 +49,9 @@ class Workshop:
 class Rerun:
     """Runs some launches forwards and then backwards."""
 
-    def __init__(self, launches: Sequence[Again], workshop: Workshop) -> None:
+    def __init__(self, launches: Sequence[InnerLaunch], workshop: InnerResources) -> None:
         self._launches, self._workshop = launches, workshop
-        self._keys = [key_of(launch, is_differentiated) for launch, is_differentiated, _ in launches]
+        self._keys = [step_key(launch, is_differentiated) for launch, is_differentiated, _ in launches]
         self._ready: Tape | None = None
 
     def compile(self) -> None:
@@ -80,7 +80,7 @@ class Rerun:
         if self._ready is None and size <= shop.spare_bytes and not any(seeds for _, _, seeds in self._launches):
             self._ready, shop.spare_bytes = tape, shop.spare_bytes - size
 
-    def _record(self, tape: Tape, again: Again, key: Hashable) -> None:
+    def _record(self, tape: Tape, again: InnerLaunch, key: Hashable) -> None:
         launch, registry = again.launch, self._workshop.registry
         # The order of atomics must be the same in every run.
         launch = launch.replayed() if tape.history.segments or launch.instance.trace.may_differ_on_replay else launch

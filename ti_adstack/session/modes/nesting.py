@@ -29,7 +29,7 @@ from ti_adstack.launch.records import NOTHING, Recorded
 from ti_adstack.memory.parts import BoxSet, Covers, Touches
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.session.journal import Journal
-from ti_adstack.session.modes.inner import Again, InnerStep, Rerun, Workshop
+from ti_adstack.session.modes.inner import InnerLaunch, InnerResources, InnerStep, Rerun
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
 from ti_adstack.session.modes.refusals import USE_A_TAPE, can_nest, cannot_nest, gradients_in, refusal, require_constant
 from ti_adstack.session.session import Session
@@ -38,15 +38,15 @@ from ti_adstack.tape.steps import Step
 _MOST_DERIVATIVES = 32_768
 
 
-class _Gradient(NamedTuple):
+class _NestedGradient(NamedTuple):
     shown: HostStore  # the user's `.grad`
     inner: HostStore
     outer: HostStore
 
 
-class _Derivative(NamedTuple):
+class _InnerDerivative(NamedTuple):
     touches: Touches
-    gradients: list[_Gradient]
+    gradients: list[_NestedGradient]
     run: Command
     tangents: Rerun | None
 
@@ -58,7 +58,7 @@ class _InnerTape:
     tape: Any
     in_block: bool
     before: Snapshot
-    launches: list[Again] = dataclasses.field(default_factory=list)
+    launches: list[InnerLaunch] = dataclasses.field(default_factory=list)
     touched: Covers = dataclasses.field(default_factory=Covers)
 
 
@@ -66,16 +66,16 @@ class NestedMode(Mode):
     def __init__(self, session: Session) -> None:
         super().__init__(session.registry)
         self._session = session
-        self._derivatives: dict[Hashable, _Derivative] = {}
-        self._workshop: Workshop | None = None
+        self._derivatives: dict[Hashable, _InnerDerivative] = {}
+        self._workshop: InnerResources | None = None
         self.begin(None)
 
     def begin(self, tape: Any) -> None:
         self.tape = tape
         self.inner: _InnerTape | None = None
-        self._adopted: dict[HostStore, _Gradient] = {}
-        self._used: set[_Gradient] = set()  # by an inner derivative
-        self._unshown: set[_Gradient] = set()
+        self._adopted: dict[HostStore, _NestedGradient] = {}
+        self._used: set[_NestedGradient] = set()  # by an inner derivative
+        self._unshown: set[_NestedGradient] = set()
 
     def end(self, has_failed: bool) -> None:
         """A gradient that no inner derivative used is still a seed, as it is on any Tape."""
@@ -118,7 +118,7 @@ class NestedMode(Mode):
             raise error
         return None
 
-    def _redirected(self, launch: Launch) -> tuple[Launch, list[_Gradient], list[_Gradient]]:
+    def _redirected(self, launch: Launch) -> tuple[Launch, list[_NestedGradient], list[_NestedGradient]]:
         model = launch.case.model
         found = {b: gradient for b in gradients_in(launch, self.registry) if (gradient := self._gradient(launch, b))}
         if not found:
@@ -133,16 +133,16 @@ class NestedMode(Mode):
 
     # Gradients
 
-    def _gradient(self, launch: Launch, buffer: Buffer) -> _Gradient | None:
+    def _gradient(self, launch: Launch, buffer: Buffer) -> _NestedGradient | None:
         """None if it cannot have twins."""
         if not can_nest(launch, buffer):
             return None
         homes = [Home(buffer, layer) for layer in (None, Layer.INNER, Layer.OUTER)]
         if buffer.space is Space.FIELD:
             self.views.twins.make_fields(homes[1:])
-        return _Gradient(*(store_at(launch, home, self.views, self.registry.stores) for home in homes))
+        return _NestedGradient(*(store_at(launch, home, self.views, self.registry.stores) for home in homes))
 
-    def _adopt(self, gradients: Iterable[_Gradient], instance: Instance) -> None:
+    def _adopt(self, gradients: Iterable[_NestedGradient], instance: Instance) -> None:
         for gradient in gradients:
             if gradient.shown not in self._adopted:
                 journal, (shown, inner, _) = self._journal(instance), gradient
@@ -210,7 +210,7 @@ class NestedMode(Mode):
         if error := refusal(launch, registry, is_bare=True):
             raise error
         seeds = registry.pending.take(launch)[1].seeds if model.leaves_records else {}
-        self._put([Again(launch, True, seeds)], True, registry.runtime.grad_replaced)
+        self._put([InnerLaunch(launch, True, seeds)], True, registry.runtime.grad_replaced)
 
     # An inner Tape
 
@@ -261,7 +261,7 @@ class NestedMode(Mode):
         for store, box, _ in writes:
             inner.before.save(store, box)
         seeds = self.registry.seeds.next() if launch.case.model.draws else {}
-        inner.launches.append(Again(launch, not in_block, seeds))
+        inner.launches.append(InnerLaunch(launch, not in_block, seeds))
         if not seeds:
             return routed
         forward = Forward(routed, is_taped=False, keeps_records=False)
@@ -290,7 +290,7 @@ class NestedMode(Mode):
         recipe = functools.partial(Recipe, "second derivative", role, only_tangents=is_bare)
         return derive(launch, self.instance(launch.instance, ("tangent", is_bare), recipe))
 
-    def _put(self, launches: list[Again], is_bare: bool, in_block: bool) -> None:
+    def _put(self, launches: list[InnerLaunch], is_bare: bool, in_block: bool) -> None:
         is_lasting = all(launch.is_lasting and not seeds for launch, _, seeds in launches)
         key = (is_bare, in_block, *(again[:2] for again in launches)) if is_lasting else None
         derivative = self._derivatives.get(key) or self._derivative(launches, is_bare, in_block)
@@ -305,10 +305,10 @@ class NestedMode(Mode):
         journal.keep_arrays([again.launch for again in launches])
         journal.put(key, lambda: InnerStep(touches, run, tangents, heap, key, calling_line()), in_block)
 
-    def _derivative(self, launches: list[Again], is_bare: bool, in_block: bool) -> _Derivative:
+    def _derivative(self, launches: list[InnerLaunch], is_bare: bool, in_block: bool) -> _InnerDerivative:
         shop = self._shop(launches[0].launch.instance)
         inner = [again._replace(launch=self._into_inner(again.launch)) for again in launches]
-        reads, writes, gradients = BoxSet(), BoxSet(), dict[Any, _Gradient]()
+        reads, writes, gradients = BoxSet(), BoxSet(), dict[Any, _NestedGradient]()
         for launch, is_differentiated, _ in launches:
             touches, footprint = launch.touches(self.registry.stores, with_needs=False), launch.case.footprint
             reads.add(touches.reads)
@@ -326,22 +326,22 @@ class NestedMode(Mode):
         ]
         run = self._adjoint(inner[0]) if is_bare else Rerun(inner, shop)
         tangents = Rerun(moved, shop) if moved else None
-        return _Derivative(Touches(reads.parts(), writes.parts()), list(gradients.values()), run, tangents)
+        return _InnerDerivative(Touches(reads.parts(), writes.parts()), list(gradients.values()), run, tangents)
 
-    def _adjoint(self, again: Again) -> Command:
+    def _adjoint(self, again: InnerLaunch) -> Command:
         launch, _, seeds = again
         backward = Backward.of(launch, Forward.of(launch, is_taped=False), self._shop(launch.instance).budget)
         backward.compile()
         return backward.command(Recorded(seeds, {}, {}) if seeds else NOTHING, False, self._session.log.note)
 
-    def _shop(self, instance: Instance | None) -> Workshop:
+    def _shop(self, instance: Instance | None) -> InnerResources:
         if self._workshop is None:
             options = instance.options if instance else self._session.options_for(None)
-            self._workshop = Workshop(self.registry, self._session.log, options)
+            self._workshop = InnerResources(self.registry, self._session.log, options)
         return self._workshop
 
 
-def _written_arrays(launches: list[Again]) -> list[Any]:
+def _written_arrays(launches: list[InnerLaunch]) -> list[Any]:
     """Those with a gradient, which Taichi does not clear."""
     pairs = (
         pair for launch, _, _ in launches for pair in launch.arrays.items() if pair[0] in launch.case.model.written

@@ -10,7 +10,7 @@ from ti_adstack.compile.notices import Warner
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays
-from ti_adstack.host.stores import HostStore, Stores, Values, slices
+from ti_adstack.host.stores import HostStore, SavedBox, Stores, slices
 from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.memory.stores import Store
 from ti_adstack.passes.analysis.boxes import Box
@@ -23,13 +23,13 @@ from ti_adstack.session.steps import LaunchStep
 _MOST_RECENT = 32
 
 # Puts a write on the Tape, given its parts, the command that makes it, its adjoint and its key.
-Record = Callable[[Sequence[Part], Command, Command | None, Hashable], None]
+PutStep = Callable[[Sequence[Part], Command, Command | None, Hashable], None]
 
 
 class ExternalWrites:
     """Of one round."""
 
-    def __init__(self, stores: Stores, usage: Usage, record: Record) -> None:
+    def __init__(self, stores: Stores, usage: Usage, record: PutStep) -> None:
         self._stores, self._usage, self._record = stores, usage, record
         self.shadows = Shadows()
         self._recent: dict[tuple[HostStore, Box], None] = {}
@@ -102,7 +102,7 @@ class ExternalWrites:
             return False
         return not self._has_blocks or any(recent is store for recent, _ in self._recent)
 
-    def _touched_in(self, part: Values) -> np.ndarray:
+    def _touched_in(self, part: SavedBox) -> np.ndarray:
         mask, cover = np.ones(part.values.shape, bool), self._usage.touched(part.store)
         for inner in cover.missing(part.box) if cover else [part.box]:
             mask[slices(tuple((a - s, b - s) for (a, b), (s, _) in zip(inner, part.box, strict=True)))] = False
@@ -113,7 +113,7 @@ def external_parts(parts: Sequence[Any]) -> list[Any]:
     return [part for part in parts if part[0].is_external]
 
 
-def _clear_gradients(masks: list[tuple[Values, np.ndarray]], stores: Stores, warn: Callable | None) -> None:
+def _clear_gradients(masks: list[tuple[SavedBox, np.ndarray]], stores: Stores, warn: Callable | None) -> None:
     for (store, box, _), mask in masks:
         for buffer, leaf in store.leaves.values():
             target = HostStore(buffer, arrays.describe(arrays.gradient_of(leaf), stores.device.is_cpu), stores)

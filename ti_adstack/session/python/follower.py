@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ti_adstack.compile.notices import Warner
-from ti_adstack.compile.scalars import Scalars
+from ti_adstack.compile.scalars import ScalarGradients
 from ti_adstack.errors import calling_line
 from ti_adstack.executor.commands import Command, nothing
 from ti_adstack.host import elements
@@ -23,7 +23,7 @@ from ti_adstack.session.python.cuts import Cut, Cuts
 from ti_adstack.session.python.external import ExternalWrites
 from ti_adstack.session.python.floats import Node, Tracked, plain
 from ti_adstack.session.python.round_trips import RoundTrips
-from ti_adstack.session.python.scalars import Floats, Result, with_gradients
+from ti_adstack.session.python.scalars import Floats, ReturnedFloat, with_gradients
 from ti_adstack.session.python.usage import Usage
 from ti_adstack.session.relevance import TapeRaces
 from ti_adstack.session.steps import LaunchStep
@@ -165,7 +165,7 @@ class Follower:
                     self._check_stray(floats.strays.source_in(value))
         if not (given or has_results):
             return launch, [], None
-        launch, obstacle = with_gradients(launch, Scalars(tuple(given), has_results))
+        launch, obstacle = with_gradients(launch, ScalarGradients(tuple(given), has_results))
         if obstacle and given:
             self._warn(
                 f"no gradient passes through a float argument here, since {obstacle}.", calling_line(), _ON_PURPOSE
@@ -199,7 +199,7 @@ class Follower:
         """It flows into the step that is the last on the Tape."""
         for node in value.ledger.claim(value.node):
             self._pause_at(node.position)
-            if not isinstance(origin := node.origin, Result):
+            if not isinstance(origin := node.origin, ReturnedFloat):
                 floats_of(self._host_tape).used.add(origin.key)
                 continue
             if origin.obstacle:
@@ -225,7 +225,7 @@ class Follower:
             store = self._stores.get(origin.key)
             node = node if store and self.usage.is_computed(store) else None
         if node:
-            source = f" that {origin.where} got" if isinstance(origin, Result) else ""
+            source = f" that {origin.where} got" if isinstance(origin, ReturnedFloat) else ""
             reason = (
                 f"this number was made from a float with a gradient{source}, by `math` or in an array, which cuts it."
             )

@@ -16,7 +16,7 @@ _MOST_COMPARED = 4 * 2**20  # bytes of one array
 _FIX = "Do that step in a kernel, or in a ti.ad.grad_replaced function. If no gradient is meant, use ti.ad.no_grad."
 
 
-class _Entry(NamedTuple):
+class _Refill(NamedTuple):
     """Python filled memory that has a gradient, after values had left."""
 
     position: int
@@ -33,7 +33,7 @@ class RoundTrips:
         self._copies: dict[HostStore, Location | None] = {}  # that `to_numpy` or `to_torch` made
         self._written: dict[Any, Location | None] = {}  # tensors, by their address and by their node in torch's graph
         self._older: dict[HostStore, bytes] = {}  # arrays that filled memory before anything had left
-        self._entries: dict[Any, _Entry] = {}  # the first for each store
+        self._entries: dict[Any, _Refill] = {}  # the first for each store
         self._searched: set[Any] = set()
 
     def note_launch(self, step: LaunchStep) -> None:
@@ -63,7 +63,7 @@ class RoundTrips:
         is_new = any(not (old := self._older.get(store)) or old != _bytes(store) for store in sources)
         if is_new or any(isinstance(arg, np.floating) for arg in args):
             for store, _, _ in step.touches.writes:
-                self._entries.setdefault(store, _Entry(position, calling_line(), self._left_at))
+                self._entries.setdefault(store, _Refill(position, calling_line(), self._left_at))
 
     def at_end(self, steps: Sequence[Step], loss: Any) -> None:
         for store, (position, where, left_at) in self._entries.items():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import taichi as ti
 
-from ti_adstack.compile.scalars import Scalars
+from ti_adstack.compile.scalars import ScalarGradients
 from ti_adstack.errors import AdstackError, Location, calling_line
 from ti_adstack.host import kernels
 from ti_adstack.host.carriers import Carriers
@@ -26,7 +26,7 @@ from ti_adstack.session.python.strays import Strays
 from ti_adstack.session.relevance import spoiled
 
 
-class Result(NamedTuple):
+class ReturnedFloat(NamedTuple):
     """A float that a kernel returned."""
 
     launch: Launch
@@ -64,7 +64,7 @@ class Floats:
         for k, number in enumerate(numbers):
             if isinstance(number, float):
                 numbers[k], count = (
-                    self.ledger.track(number, Result(launch, count, where, obstacle), position),
+                    self.ledger.track(number, ReturnedFloat(launch, count, where, obstacle), position),
                     count + 1,
                 )
         return kernels.rebuild_return(launch.instance.kernel, numbers)
@@ -87,7 +87,7 @@ class Floats:
         self._patches.undo()
 
 
-def with_gradients(launch: Launch, scalars: Scalars) -> tuple[Launch, str | None]:
+def with_gradients(launch: Launch, scalars: ScalarGradients) -> tuple[Launch, str | None]:
     """The launch to put on the Tape, and what stands in the way if that gives these scalars no gradient."""
     instance, model = launch.instance, launch.case.model
     if model.is_native:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ti_adstack.host.stores import HostStore, Values, slices
+from ti_adstack.host.stores import HostStore, SavedBox, slices
 from ti_adstack.memory import spans
 from ti_adstack.memory.covers import Cover
 from ti_adstack.passes.analysis.boxes import Box
@@ -34,7 +34,7 @@ class Shadow:
         for piece in self.watched.missing(box):
             self.update(piece)
 
-    def change(self, box: Box) -> tuple[Values, np.ndarray] | None:
+    def change(self, box: Box) -> tuple[SavedBox, np.ndarray] | None:
         """The old values of a box around what differs, and which of its elements do."""
         self.watch(box)
         old, new = self._values[slices(box)], self._current(box)
@@ -43,12 +43,12 @@ class Shadow:
             return None
         differs = np.asarray(old.view(self._bits) != new.view(self._bits))
         if is_small:  # the same box in every round
-            return Values(self.store, box, old.copy()), differs
+            return SavedBox(self.store, box, old.copy()), differs
         if not differs.any():
             return None
         inner = _bounds(differs)
         outer = tuple((start + low, start + high) for (start, _), (low, high) in zip(box, inner, strict=True))
-        return Values(self.store, outer, old[slices(inner)].copy()), differs[slices(inner)]
+        return SavedBox(self.store, outer, old[slices(inner)].copy()), differs[slices(inner)]
 
     def _current(self, box: Box) -> np.ndarray:
         view = self.store.view
@@ -96,7 +96,7 @@ class Shadows(dict[HostStore, Shadow]):
         before, self[store].version = self[store].version, store.array.version
         return before != self[store].version
 
-    def changes(self, parts: Iterable[Part]) -> Iterator[tuple[Values, np.ndarray]]:
+    def changes(self, parts: Iterable[Part]) -> Iterator[tuple[SavedBox, np.ndarray]]:
         return filter(None, (self[store].change(box) for store, box, _ in parts if store in self))
 
     def watched(self) -> list[Part]:

@@ -18,9 +18,9 @@ from ti_adstack.tools.gradcheck import findings, survey
 from ti_adstack.tools.gradcheck.differences import Ladder
 from ti_adstack.tools.gradcheck.findings import GradcheckError, Summary
 from ti_adstack.tools.gradcheck.higher import HigherChecks
-from ti_adstack.tools.gradcheck.memory import Memory
+from ti_adstack.tools.gradcheck.memory import TouchedMemory
 from ti_adstack.tools.gradcheck.probes import Prober
-from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
+from ti_adstack.tools.gradcheck.runs import Runner, RunPurpose, TapedCall
 from ti_adstack.tools.gradcheck.search import Search
 
 # By the bits of the narrowest float that a gradient passes through.
@@ -61,7 +61,7 @@ def gradcheck(
         raise OptionError("gradcheck opens a Tape of its own.", where, "Call it outside the `with` block.")
     with dispatcher.on_trial(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*deterministic=True cannot promise")  # it is we who ask for that
-        memory = Memory()
+        memory = TouchedMemory()
         try:
             target = None if loss is None else _loss_store(memory, loss, where)
             given = inputs if inputs is None or isinstance(inputs, (list, tuple)) else [inputs]
@@ -73,7 +73,7 @@ def gradcheck(
     return summary(needs_install=not all(map(dispatcher.differentiates, runner.kernels)))
 
 
-def _loss_store(memory: Memory, loss: Any, where: Location | None) -> HostStore:
+def _loss_store(memory: TouchedMemory, loss: Any, where: Location | None) -> HostStore:
     stores = memory.meet_object(loss) if isinstance(loss, (ti.Field, ti.Ndarray)) or hasattr(loss, "grad") else []
     if len(stores) != 1 or boxes.volume(stores[0].whole) != 1 or stores[0] not in memory.gradients:
         fix = "Pass the field, ndarray or tensor that you would give to ti.ad.Tape."
@@ -91,7 +91,7 @@ def _check(
     second_order: bool,
 ) -> Callable[..., Summary]:
     memory, random = runner.memory, np.random.default_rng(0)
-    calls = runner.run(Watcher(), {})
+    calls = runner.run(RunPurpose(), {})
     sources = [source for source in survey.find_inputs(runner, calls) if wanted is None or source.store in wanted]
     claims = survey.find_claims(runner, calls, sources, random)
     memory.ignores_new_arrays = True
@@ -156,7 +156,7 @@ def _check(
 
 
 def _require_finite_gradients(
-    runner: Runner, calls: list[Call], sources: list[survey.Input], claims: survey.Claims, where: Location | None
+    runner: Runner, calls: list[TapedCall], sources: list[survey.Input], claims: survey.Claims, where: Location | None
 ) -> None:
     for source in sources:
         broken = source.elements[~np.isfinite(claims.gradients[source.store].flat[source.elements])]

@@ -21,7 +21,7 @@ class Ladder(NamedTuple):
         return self.longest / self.ratio ** np.arange(self.rungs)
 
 
-class Slopes(NamedTuple):
+class MeasuredSlopes(NamedTuple):
     """One entry for each of several functions."""
 
     values: np.ndarray
@@ -30,7 +30,7 @@ class Slopes(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def estimate(ladder: Ladder, ahead: np.ndarray, behind: np.ndarray, rounding: np.ndarray) -> Slopes:
+def estimate(ladder: Ladder, ahead: np.ndarray, behind: np.ndarray, rounding: np.ndarray) -> MeasuredSlopes:
     """Of functions that are zero at zero and should have no slope there. There is a row for each step."""
     steps, square = ladder.steps[:, None], ladder.ratio**2
     odd, even = (ahead - behind) / 2 / steps, (ahead + behind) / 2
@@ -51,4 +51,4 @@ def estimate(ladder: Ladder, ahead: np.ndarray, behind: np.ndarray, rounding: np
     is_outweighed = (sizes + doubts)[kindest, columns] < sizes[steadiest, columns] / 2
     chosen = np.where(is_outweighed, kindest, steadiest), columns
     is_kinked = (kinks > _SAFETY * noise)[:3].all(axis=0)
-    return Slopes(np.nan_to_num(slopes[chosen]), doubts[chosen], is_kinked)
+    return MeasuredSlopes(np.nan_to_num(slopes[chosen]), doubts[chosen], is_kinked)

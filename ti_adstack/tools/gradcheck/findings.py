@@ -7,7 +7,7 @@ import numpy as np
 from ti_adstack.errors import AdstackError, Location
 from ti_adstack.host.stores import HostStore
 from ti_adstack.tools.gradcheck.probes import Probe
-from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
+from ti_adstack.tools.gradcheck.runs import Runner, RunPurpose, TapedCall
 from ti_adstack.tools.gradcheck.survey import Input
 
 
@@ -53,7 +53,7 @@ def element_name(runner: Runner, store: HostStore, element: int) -> str:
     return f"{field}[{subscript}][{component}" if is_component else f"{name}[{subscript}]"
 
 
-def call_name(calls: list[Call], position: int) -> str:
+def call_name(calls: list[TapedCall], position: int) -> str:
     """Launches are counted from one, without those that Taichi makes for `fill` or `to_numpy`."""
     callee = calls[position].callee
     if callee.is_taichis_own:
@@ -63,7 +63,9 @@ def call_name(calls: list[Call], position: int) -> str:
     return f"launch {sum(counted[: position + 1])} of {sum(counted)}, the {kind} `{callee.name}`"
 
 
-def mismatch(runner: Runner, calls: list[Call], source: Input, probe: Probe, where: Location | None) -> GradcheckError:
+def mismatch(
+    runner: Runner, calls: list[TapedCall], source: Input, probe: Probe, where: Location | None
+) -> GradcheckError:
     first, last = (element_name(runner, source.store, end(probe.elements)) for end in (np.min, np.max))
     if probe.elements.size == 1:
         subject, length = f"`{first}`", probe.direction[0]
@@ -84,7 +86,7 @@ def mismatch(runner: Runner, calls: list[Call], source: Input, probe: Probe, whe
     return GradcheckError(reason, call.where or where, _remedy(runner, calls, source, probe))
 
 
-def _remedy(runner: Runner, calls: list[Call], source: Input, probe: Probe) -> str:
+def _remedy(runner: Runner, calls: list[TapedCall], source: Input, probe: Probe) -> str:
     assert probe.call is not None
     if cut := _moving_without_gradient(runner, calls, source, probe):
         name = runner.memory.name(source.store)
@@ -100,14 +102,14 @@ def _remedy(runner: Runner, calls: list[Call], source: Input, probe: Probe) -> s
     )
 
 
-def _moving_without_gradient(runner: Runner, calls: list[Call], source: Input, probe: Probe) -> list[str]:
+def _moving_without_gradient(runner: Runner, calls: list[TapedCall], source: Input, probe: Probe) -> list[str]:
     """What the faulty call reads that depends on the input, yet has no gradient."""
     assert probe.call is not None
     memory, position = runner.memory, probe.call
     call, seen = calls[position], []
     read = [store for store in call.reads if store.buffer.type.is_float and store not in memory.gradients]
 
-    class Values(Watcher):
+    class Values(RunPurpose):
         def on_the_way_up(self, boundary: int) -> None:
             if boundary in (position, position + 1):
                 seen.append([memory.read(store) for store in read])

@@ -11,7 +11,7 @@ from ti_adstack.host.stores import HostStore
 from ti_adstack.tools.gradcheck import differences
 from ti_adstack.tools.gradcheck.differences import Ladder
 from ti_adstack.tools.gradcheck.findings import GradcheckError
-from ti_adstack.tools.gradcheck.runs import Runner, Watcher
+from ti_adstack.tools.gradcheck.runs import Runner, RunPurpose
 from ti_adstack.tools.gradcheck.survey import Claims, Input
 
 _PROJECTIONS = 4  # of each gradient, with random signs
@@ -103,7 +103,7 @@ class HigherChecks:
     def _gradients(self, source: Input, move: np.ndarray) -> dict[HostStore, np.ndarray]:
         memory, outputs, count = self._runner.memory, self._claims.outputs, len(self._claims.entering)
 
-        class Seeding(Watcher):
+        class Seeding(RunPurpose):
             def on_the_way_up(self, boundary: int) -> None:
                 for term in outputs if boundary == count else ():
                     memory.write(memory.gradients[term.store], term.weights)

@@ -21,7 +21,7 @@ from ti_adstack.passes.analysis.boxes import Box
 _MOST_SPARSE_ELEMENTS = 2**27
 
 
-class Memory:
+class TouchedMemory:
     def __init__(self) -> None:
         self.stores = Stores(state.device())
         self.gradients: dict[HostStore, HostStore] = {}

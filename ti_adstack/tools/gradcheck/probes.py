@@ -13,7 +13,7 @@ import numpy as np
 from ti_adstack.host.stores import HostStore
 from ti_adstack.tools.gradcheck import differences
 from ti_adstack.tools.gradcheck.differences import Ladder
-from ti_adstack.tools.gradcheck.runs import Runner, Watcher
+from ti_adstack.tools.gradcheck.runs import Runner, RunPurpose
 from ti_adstack.tools.gradcheck.survey import Claims, Input, Term
 
 
@@ -94,7 +94,7 @@ class Prober:
                 sums[position] += sign * (weights * (values - unmoved[moved])).sum()
                 squares[position] += max(np.square(weights * values).sum(), largest**2)
 
-        class Sums(Watcher):
+        class Sums(RunPurpose):
             def on_the_way_up(self, boundary: int) -> None:
                 if boundary < count:
                     add(1 + boundary, -1, claims.entering[boundary])

@@ -21,13 +21,13 @@ from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.session.dispatch import dispatcher
-from ti_adstack.tools.gradcheck.memory import Memory
+from ti_adstack.tools.gradcheck.memory import TouchedMemory
 
 _DECOMPOSITIONS = (KnownRule.SVD, KnownRule.POLAR, KnownRule.SYM_EIG)
 
 
 @dataclasses.dataclass
-class Call:
+class TapedCall:
     """A kernel or a block, as the Tape sees it."""
 
     callee: observation.Callee
@@ -36,7 +36,7 @@ class Call:
     writes: BoxSet = dataclasses.field(default_factory=BoxSet)
 
 
-class Watcher:
+class RunPurpose:
     """What one run is for. Boundary k comes before call k, and the last one after all calls."""
 
     def on_the_way_up(self, boundary: int) -> None:
@@ -50,14 +50,14 @@ class Watcher:
 
 
 class Runner:
-    def __init__(self, function: Callable[[], Any], memory: Memory, loss: HostStore | None) -> None:
+    def __init__(self, function: Callable[[], Any], memory: TouchedMemory, loss: HostStore | None) -> None:
         self.function, self.memory, self.loss = function, memory, loss
         self.types: set[Type] = set()  # in which gradients are computed
         self.decomposition_error = 0.0  # of the roughest that a gradient passes through
         self.kernels: set[Any] = set()
         self.count = 0
-        self._calls: list[Call] = []
-        self._watcher = Watcher()
+        self._calls: list[TapedCall] = []
+        self._watcher = RunPurpose()
         self._is_descending = False
         self._unused_loss = ti.ndarray(ti.f32, 1, needs_grad=True)
 
@@ -73,7 +73,9 @@ class Runner:
     def plain_tape(self) -> Any:
         return ti.ad.Tape(self._unused_loss, clear_gradients=False)
 
-    def run(self, watcher: Watcher, inputs: Mapping[HostStore, np.ndarray], backward: bool = False) -> list[Call]:
+    def run(
+        self, watcher: RunPurpose, inputs: Mapping[HostStore, np.ndarray], backward: bool = False
+    ) -> list[TapedCall]:
         self.reset(inputs, backward)
         self._calls, self._watcher, self._is_descending = [], watcher, False
         self.count += 1
@@ -88,7 +90,7 @@ class Runner:
     def _before_call(self, callee: observation.Callee) -> Callable[[], None]:
         boundary, watcher = len(self._calls), self._watcher
         watcher.on_the_way_up(boundary)
-        self._calls.append(Call(callee, calling_line()))
+        self._calls.append(TapedCall(callee, calling_line()))
         return lambda: watcher.on_the_way_down(boundary)
 
     def before_access(self, memory: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from ti_adstack.host.stores import HostStore, slices
 from ti_adstack.memory.parts import BoxSet
 from ti_adstack.passes.analysis.boxes import Box
-from ti_adstack.tools.gradcheck.runs import Call, Runner, Watcher
+from ti_adstack.tools.gradcheck.runs import Runner, RunPurpose, TapedCall
 
 _NUDGE = 2.0**-12
 
@@ -34,7 +34,7 @@ class Claims(NamedTuple):
     gradients: dict[HostStore, np.ndarray]  # of the inputs
 
 
-def find_inputs(runner: Runner, calls: list[Call]) -> list[Input]:
+def find_inputs(runner: Runner, calls: list[TapedCall]) -> list[Input]:
     """An input is an element with a gradient that, nudged before the run, is still nudged when a kernel reads it."""
     memory = runner.memory
     memory.restore()
@@ -46,7 +46,7 @@ def find_inputs(runner: Runner, calls: list[Call]) -> list[Input]:
         memory.write(store, array + scales[store] * max(_NUDGE, 2 * float(np.finfo(store.buffer.type.numpy).eps)))
         nudged[store] = memory.read(store)
 
-    class Reads(Watcher):
+    class Reads(RunPurpose):
         def before_read(self, store: HostStore, box: Box) -> None:
             if store in nudged:
                 is_read[store][slices(box)] |= memory.read(store, box) == nudged[store][slices(box)]
@@ -64,21 +64,21 @@ def _scales(values: np.ndarray) -> np.ndarray:
     return np.where(sizes > 0, np.maximum(sizes, np.minimum(typical, 30 * sizes)), typical)
 
 
-def find_claims(runner: Runner, calls: list[Call], inputs: list[Input], random: np.random.Generator) -> Claims:
+def find_claims(runner: Runner, calls: list[TapedCall], inputs: list[Input], random: np.random.Generator) -> Claims:
     """One backward pass, from the loss, or else from random weights on the results."""
     memory, results = runner.memory, _results(runner, calls)
     # A block may leave anything in the gradient of its own scratch fields.
     carried = {*results, *(store for call in calls for store in call.reads)} & memory.gradients.keys()
     claims = Claims([], [[] for _ in calls], [[] for _ in calls], {})
 
-    def terms(call: Call) -> list[Term]:
+    def terms(call: TapedCall) -> list[Term]:
         touched = BoxSet()
         touched.add((s, box, None) for part in (call.reads, call.writes) for s in part for box in part[s])
         parts = [(store, box) for store in touched if store in carried for box in touched.inside(store, store.whole)]
         found = [Term(store, box, memory.read(memory.gradients[store], box)) for store, box in parts]
         return [term for term in found if term.weights.any()]
 
-    class Gradients(Watcher):
+    class Gradients(RunPurpose):
         def on_the_way_up(self, boundary: int) -> None:
             if boundary != len(calls):
                 return
@@ -102,7 +102,7 @@ def find_claims(runner: Runner, calls: list[Call], inputs: list[Input], random: 
     return claims
 
 
-def _results(runner: Runner, calls: list[Call]) -> BoxSet:
+def _results(runner: Runner, calls: list[TapedCall]) -> BoxSet:
     results = BoxSet()
     if runner.loss:
         results.add([(runner.loss, runner.loss.whole, None)])

@@ -14,9 +14,9 @@ from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Region, Space
 from ti_adstack.ir.ops import Custom, Jacobian, Load
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import F32, F64
-from ti_adstack.passes.ad.blocks.regions import Block
+from ti_adstack.passes.ad.blocks.regions import DenseBlock
 from ti_adstack.passes.ad.forward.decompositions import count_splits
-from ti_adstack.passes.ad.forward.state import Direction
+from ti_adstack.passes.ad.forward.state import TangentDirection
 from ti_adstack.passes.ad.forward.sweep import inline_with_tangents
 from ti_adstack.passes.ad.jacobians import expand_jacobians
 from ti_adstack.passes.analysis import flow
@@ -26,7 +26,7 @@ from ti_adstack.passes.spectral.splitting import split_repeated_values
 from ti_adstack.passes.transforms.cleanup import simplify
 
 
-class Function:
+class BlockFunction:
     """Some values as functions of a block's inputs. `mask` tells which entries of the derivative may not be zero."""
 
     def __init__(self, region: Region, free: Mapping[Value, Value], weights: Sequence[Value] = ()) -> None:
@@ -65,7 +65,7 @@ class Function:
                 for x, own in zip(self.region.params, self.groups, strict=True)
                 if own >= 0
             }
-            _, [tangents] = inline_with_tangents(b, self.region, inputs, [Direction(seeds)], free)
+            _, [tangents] = inline_with_tangents(b, self.region, inputs, [TangentDirection(seeds)], free)
             for position, row in enumerate(self.rows):
                 store(group, i32(position), b.cast(tangents[row], self.type))
             return []
@@ -76,13 +76,13 @@ class Function:
             b.loop(i32(self.shape[0]), [], trip)
 
 
-def outputs_of(block: Block) -> Function:
+def outputs_of(block: DenseBlock) -> BlockFunction:
     """Its derivative is the block's Jacobian."""
     region = Region(block.inputs, block.ops, [output.value for output in block.outputs])
-    return Function(region, {value: value for value in _free_values(block)})
+    return BlockFunction(region, {value: value for value in _free_values(block)})
 
 
-def gradient_of(block: Block, like: Program) -> Function:
+def gradient_of(block: DenseBlock, like: Program) -> BlockFunction:
     """The gradient of a weighted sum of the outputs. Its derivative is the block's Hessian."""
     values = [output.value for output in block.outputs]
     type = F64 if any(value.type is F64 for value in values) else F32
@@ -110,7 +110,7 @@ def gradient_of(block: Block, like: Program) -> Function:
         [op for op in ops if op.buffer not in read and op.buffer not in added],
         [added.get(cell) or const(cell.type, 0) for cell in slopes],
     )
-    return Function(region, {param: value for value, param in free.items()}, weights)
+    return BlockFunction(region, {param: value for value, param in free.items()}, weights)
 
 
 class _WithoutSplits(Rewriter):
@@ -127,7 +127,7 @@ class _WithoutSplits(Rewriter):
         return frozenset()
 
 
-def _free_values(block: Block) -> list[Value]:
+def _free_values(block: DenseBlock) -> list[Value]:
     own = {*block.inputs, *(result for op in block.ops for result in op.results)}
     used = (value for op in block.ops for value in (*op.args, *free_values(op)))
     return [value for value in dict.fromkeys(used) if value not in own and not isinstance(value, Const)]

@@ -20,8 +20,8 @@ from ti_adstack.ir.ops import Accumulate, Cell, If, Load, Loop, Parallel, Store,
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import I32, Type
 from ti_adstack.passes.ad.blocks import functions
-from ti_adstack.passes.ad.blocks.functions import Function
-from ti_adstack.passes.ad.blocks.regions import Block, Blocks, Output
+from ti_adstack.passes.ad.blocks.functions import BlockFunction
+from ti_adstack.passes.ad.blocks.regions import Blocks, DenseBlock, Output
 from ti_adstack.passes.transforms.cleanup import remove_dead_code, simplify
 
 CHUNKS = 1024
@@ -43,7 +43,7 @@ class Window(NamedTuple):
 class Table:
     """What is written out for one block: a row for each run, and a spare one."""
 
-    def __init__(self, block: Block, program: Program) -> None:
+    def __init__(self, block: DenseBlock, program: Program) -> None:
         self.block, self._program = block, program
         self.rows, self.first_variable = Param(I32, "rows"), Param(I32, "first_variable")
         self.outputs = functions.outputs_of(block)
@@ -55,7 +55,7 @@ class Table:
         self.weights = self._buffer("weights", functions.F64 if is_wide else functions.F32, len(block.outputs))
 
     @functools.cached_property
-    def gradient(self) -> Function:
+    def gradient(self) -> BlockFunction:
         return functions.gradient_of(self.block, self._program)
 
     @functools.cached_property

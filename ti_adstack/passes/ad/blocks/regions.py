@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
+class DenseBlock:
     outputs: list[Output]
     inputs: list[Value]
     ops: list[Op]  # that compute the outputs from the inputs, here or in the regions around
@@ -43,7 +43,7 @@ class Blocks:
             moving |= {op.buffer for op in writes if op.buffer in followed and op.args[-1] in self.values}
             if moving == self.buffers:
                 break
-        self.by_region: dict[Region, Block] = {}
+        self.by_region: dict[Region, DenseBlock] = {}
         self.opened: set[Op] = set()  # loops and branches whose regions have blocks of their own
         self._visit(program.body, None)
 
@@ -76,7 +76,7 @@ class Blocks:
             inputs = sorted(filter(self.is_input, needed), key=self._place)
             inside = {value.op for value in needed if value.op and not self.is_input(value)}
             inside -= {inner for op in inside for inner in op.nested()}
-            self.by_region[region] = Block(outputs, inputs, sorted(inside, key=self._positions.__getitem__), owner)
+            self.by_region[region] = DenseBlock(outputs, inputs, sorted(inside, key=self._positions.__getitem__), owner)
 
     def _place(self, value: Value) -> tuple[int, bool, int]:
         assert value.op

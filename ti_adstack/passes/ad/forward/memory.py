@@ -15,10 +15,10 @@ from ti_adstack.ir.nodes import Buffer, Op, Value, const
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, Cell, Keep, Load, Scalar
 from ti_adstack.passes.ad import rules
-from ti_adstack.passes.ad.forward.state import Forward
+from ti_adstack.passes.ad.forward.state import ForwardSweep
 
 
-def load(forward: Forward, op: Load) -> None:
+def load(forward: ForwardSweep, op: Load) -> None:
     for k in forward.moves(op):
         if op.results[0] in forward.directions[k].values:
             continue
@@ -28,7 +28,7 @@ def load(forward: Forward, op: Load) -> None:
         forward.tangents[op.results[0], k] = forward.b.load(forward.memories[k][op.buffer], forward.map(op.args))
 
 
-def write(forward: Forward, op: Op) -> None:
+def write(forward: ForwardSweep, op: Op) -> None:
     """A store, an addition or an exchange."""
     b, index, value = forward.b, forward.map(op.indices), op.args[-1]
     operation = op.operation if isinstance(op, Atomic) else Operator.ADD if isinstance(op, Accumulate) else None
@@ -42,14 +42,14 @@ def write(forward: Forward, op: Op) -> None:
             b.accumulate(buffer, index, tangent, isinstance(op, Accumulate) and op.exclusive)
 
 
-def needs_order(forward: Forward, op: Op) -> bool:
+def needs_order(forward: ForwardSweep, op: Op) -> bool:
     """Whether the tangent of an atomic operation depends on the old value, or is that of the old value."""
     if not isinstance(op, Atomic) or not forward.tangents_of(op.buffer) or op.operation is Operator.EXCHANGE:
         return False
     return op.operation is not Operator.ADD or bool(forward.moves(op))
 
 
-def in_order(forward: Forward, op: Atomic) -> Sequence[Value]:
+def in_order(forward: ForwardSweep, op: Atomic) -> Sequence[Value]:
     """For one that no other thread can disturb."""
     b, (*index, operand) = forward.b, forward.map(op.args)
 
@@ -67,7 +67,7 @@ def in_order(forward: Forward, op: Atomic) -> Sequence[Value]:
     return [old]
 
 
-def award(forward: Forward, op: Atomic) -> None:
+def award(forward: ForwardSweep, op: Atomic) -> None:
     """For a minimum or maximum that has been settled. Of those that tie, any one gives its tangent."""
     b, (*index, operand) = forward.b, forward.map(op.args)
 
@@ -78,7 +78,7 @@ def award(forward: Forward, op: Atomic) -> None:
     b.when(b.eq(operand, b.load(op.buffer, index, detached=True)), store)
 
 
-def clear_cell(forward: Forward, op: Cell) -> None:
+def clear_cell(forward: ForwardSweep, op: Cell) -> None:
     """Tangents that lie outside the cell do not go with it."""
     b = forward.b
 

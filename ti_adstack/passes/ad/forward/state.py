@@ -14,7 +14,7 @@ from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import differentiable_sources
 
 
-class Direction(NamedTuple):
+class TangentDirection(NamedTuple):
     """Whatever it does not name has a zero tangent."""
 
     # The tangents of a region's parameters and free values. A load's result may be given one too.
@@ -22,10 +22,10 @@ class Direction(NamedTuple):
     buffers: Mapping[Buffer, Buffer] = MappingProxyType({})  # where the tangents of their elements are kept
 
 
-class Forward(Tangents):
+class ForwardSweep(Tangents):
     """Directions go by their position."""
 
-    def __init__(self, b: Builder, region: Region, directions: Sequence[Direction], again: bool) -> None:
+    def __init__(self, b: Builder, region: Region, directions: Sequence[TangentDirection], again: bool) -> None:
         """`again` says that the tangents will be differentiated in their turn."""
         self.directions, self.again = directions, again
         self.memories = [{**_private_tangents(region, way), **way.buffers} for way in directions]
@@ -47,7 +47,7 @@ class Forward(Tangents):
         return [k for k in range(len(self.directions)) if not self.moving[k].isdisjoint(op.results)]
 
 
-def _private_tangents(region: Region, way: Direction) -> dict[Buffer, Buffer]:
+def _private_tangents(region: Region, way: TangentDirection) -> dict[Buffer, Buffer]:
     """Stacks and scratch last for one launch, and so do their tangents."""
     buffers = dict.fromkeys(op.buffer for op in region.walk() if op.buffer and op.buffer.type.is_float)
     return {

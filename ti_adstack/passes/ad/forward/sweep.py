@@ -18,7 +18,7 @@ from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Atomic, Cell, Custom, Foreign, Keep, KnownRule, Load, Loop, Parallel, Write
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.ad.forward import custom, decompositions, memory
-from ti_adstack.passes.ad.forward.state import Direction, Forward
+from ti_adstack.passes.ad.forward.state import ForwardSweep, TangentDirection
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
@@ -30,7 +30,7 @@ def with_tangents(
     `again` says that the result will be differentiated. With `only_tangents`, it has no other effect, and takes every
     value from memory as it finds it, as an adjoint does.
     """
-    sweep = _Sweep(Builder(program.where), program.body, [Direction(buffers=buffers)], again, only_tangents)
+    sweep = _Sweep(Builder(program.where), program.body, [TangentDirection(buffers=buffers)], again, only_tangents)
     return remove_dead_code(sweep.run(program))
 
 
@@ -38,7 +38,7 @@ def inline_with_tangents(
     b: Builder,
     region: Region,
     params: Sequence[Value],
-    directions: Sequence[Direction],
+    directions: Sequence[TangentDirection],
     free: Mapping[Value, Value] | None = None,
     again: bool = False,
 ) -> tuple[list[Value], list[list[Value]]]:
@@ -54,9 +54,9 @@ def inline_with_tangents(
     return yields, [[sweep.tangent(value, k) for value in region.yields] for k in range(len(directions))]
 
 
-class _Sweep(Forward):
+class _Sweep(ForwardSweep):
     def __init__(
-        self, b: Builder, region: Region, directions: Sequence[Direction], again: bool, only_tangents: bool
+        self, b: Builder, region: Region, directions: Sequence[TangentDirection], again: bool, only_tangents: bool
     ) -> None:
         super().__init__(b, region, directions, again)
         self.only_tangents = only_tangents

@@ -36,7 +36,7 @@ class Event:
     after: Sequence[Copy] = ()
 
 
-class Recording:
+class Transcript:
     """Except while one of its methods runs, memory is as the function found it."""
 
     def __init__(self, function: Callable[[], Any], stores: Stores, zeroed: Sequence[HostStore] = ()) -> None:
