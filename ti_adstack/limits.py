@@ -20,6 +20,9 @@ RECORD_ALLOWANCE = 64 * 2**20
 # Outside a Tape, the draws and records of this many launches of one kernel wait for their `grad` calls.
 MAX_PENDING_LAUNCHES = 16_384
 
+# Taichi has room for 512 SNode trees, and writes past it unchecked. We add none to a program that has this many.
+MAX_TREES = 500
+
 # Each level of checkpoints replays the loop once more; eight levels of 15 cover MAX_TRIPS.
 MAX_CHECKPOINT_LEVELS = 8
 

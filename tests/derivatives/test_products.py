@@ -152,3 +152,20 @@ def test_what_has_no_second_derivative_names_its_line(start):
         with pytest.raises(kind) as caught:
             ti_adstack.hvp(function, loss=loss, inputs=[x], vectors=[VECTOR])
         assert text in caught.value.where.text
+
+
+def test_the_twins_of_a_matrix_field_share_a_few_trees_and_too_many_are_refused(installed, monkeypatch):
+    x, loss = ti.Matrix.field(4, 4, float, 2, needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def energy():
+        for i in x:
+            loss[None] += x[i].norm_sqr()
+
+    vector, trees = np.arange(32.0).reshape(2, 4, 4), ti.lang.impl.get_runtime().prog.get_snode_tree_size
+    with monkeypatch.context() as patch:
+        patch.setattr(ti_adstack.limits, "MAX_TREES", 1)
+        with pytest.raises(ti_adstack.errors.LimitError, match="SNode trees"):
+            ti_adstack.hvp(energy, loss=loss, inputs=[x], vectors=[vector])
+    close(ti_adstack.hvp(energy, loss=loss, inputs=[x], vectors=[vector])[0], 2 * vector)
+    assert trees() < 16

@@ -13,7 +13,8 @@ from taichi.lang.expr import Expr
 from taichi.lang.field import ScalarField
 from taichi.lang.snode import SNode
 
-from ti_adstack.errors import AdstackError
+from ti_adstack import limits
+from ti_adstack.errors import AdstackError, LimitError, calling_line
 from ti_adstack.host import kernels, state
 from ti_adstack.ir.nodes import Buffer, Container, Digit, Space, i32
 from ti_adstack.ir.types import I32
@@ -156,6 +157,9 @@ def new_builder() -> Any:
     between that of the waiting root and those of the nodes that the user adds to it later.
     """
     state.runtime().materialize()
+    if state.runtime().prog.get_snode_tree_size() >= limits.MAX_TREES:
+        reason = f"this derivative needs fields of its own, and the program has {limits.MAX_TREES} SNode trees already."
+        raise LimitError(reason, calling_line(), "Make fields before the first launch, or start afresh with ti.init.")
     return impl._root_fb
 
 
@@ -194,6 +198,17 @@ def buffer_of_snode(snode: Any) -> Buffer:
 def fields_below(snode: Any) -> list[Buffer]:
     """Gradients too."""
     return [buffer_of_snode(leaf) for leaf in _leaves(snode)]
+
+
+def neighbours(buffer: Buffer) -> list[Buffer]:
+    """The fields of its kind in the same cells, such as the components of one vector. It is among them."""
+
+    def kind(snode: Any) -> tuple:
+        return snode.data_type(), snode.get_snode_grad_type(), snode.has_adjoint()
+
+    snode = buffer.handle.snode
+    places = (node for node in map(snode.parent.get_ch, range(snode.parent.get_num_ch())) if node.type == snode.type)
+    return [catalogue().buffer(node) for node in places if kind(node) == kind(snode)]
 
 
 def fields_in(structure: Buffer) -> list[Buffer]:

@@ -37,9 +37,11 @@ class Twins:
         self._duals: dict[int, tuple[Any, Any]] = {}  # a field's expression and its dual's, by the first's address
 
     def make_fields(self, wanted: Iterable[tuple[Buffer, Hashable]]) -> None:
-        """Those that are missing share one tree, since a program can have few. Neighbours stay neighbours."""
+        """Makes the missing twins and those of their neighbours, in one tree, since a program can have few."""
+        missing = [key for key in wanted if key not in self.fields]
+        with_neighbours = [(other, layer) for buffer, layer in missing for other in fields.neighbours(buffer)]
         groups: dict[tuple, list[Buffer]] = defaultdict(list)
-        for buffer, layer in dict.fromkeys(wanted):
+        for buffer, layer in dict.fromkeys([*missing, *with_neighbours]):
             if (buffer, layer) not in self.fields:
                 groups[buffer.handle.snode.parent.id, buffer.is_gradient, layer].append(buffer)
         if not groups:
