@@ -29,7 +29,7 @@ from ti_adstack.launch.templates import BackwardTemplate, ForwardTemplate, can_b
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.sandbox import Sandbox
-from ti_adstack.session.scripts import key_of
+from ti_adstack.session.scripts import argument_key
 
 _MOST_PLANS = 256
 
@@ -104,7 +104,7 @@ class KernelOperation:
 
     @property
     def key(self) -> Hashable:
-        return self._signature, key_of(self._args)
+        return self._signature, argument_key(self._args)
 
     @property
     def outline(self) -> str:

@@ -25,7 +25,7 @@ from ti_adstack.interop.ports import Port, require_port
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.pullbacks import Pullback, Pullbacks, other_results
 from ti_adstack.session.sandbox import require_nothing_open, unwatched
-from ti_adstack.session.scripts import key_of
+from ti_adstack.session.scripts import argument_key
 
 
 class _Resolved(NamedTuple):
@@ -128,7 +128,7 @@ class SimulationOperation:
     @property
     def key(self) -> Hashable:
         call = self._call
-        return self._bridge, key_of(call.args), key_of(call.keywords), call.places, self.wanted
+        return self._bridge, argument_key(call.args), argument_key(call.keywords), call.places, self.wanted
 
     @property
     def outline(self) -> str:

@@ -16,7 +16,7 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.overwrites import Effects
 from ti_adstack.session.python.follower import has_tracked
-from ti_adstack.session.scripts import Action, Block, Call, Script, Taped, Write, key_of
+from ti_adstack.session.scripts import Action, BlockAction, CallAction, Script, TapeAction, WriteAction, argument_key
 from ti_adstack.session.variables import Variables
 
 _MOST_KEYS = 64
@@ -58,7 +58,7 @@ class Frozen:
         runtime = state.runtime()
         if dispatcher.script or dispatcher.is_on_trial or kernels.must_see_each_call():
             return self._function(*args, **keywords)
-        key = (key_of(args), key_of(keywords), runtime.target_tape is not None, runtime.grad_replaced)
+        key = (argument_key(args), argument_key(keywords), runtime.target_tape is not None, runtime.grad_replaced)
         known = self._known.pop(key, None)
         if known and has_tracked(runtime.target_tape, [*args, *keywords.values()]):
             known = None  # its key is that of a plain float
@@ -93,9 +93,11 @@ class Frozen:
 
 def _commands(actions: Sequence[Action]) -> list[Command]:
     commands: list[Command] = []
-    for are_known, group in itertools.groupby(actions, lambda action: isinstance(action, Call) and bool(action.launch)):
+    for are_known, group in itertools.groupby(
+        actions, lambda action: isinstance(action, CallAction) and bool(action.launch)
+    ):
         if are_known:
-            calls = [action for action in group if isinstance(action, Call)]
+            calls = [action for action in group if isinstance(action, CallAction)]
             launches = [call.launch for call in calls if call.launch]
             events = [
                 (call.launch.instance, tuple(map(id, call.args))) for call in calls[-_MOST_EVENTS:] if call.launch
@@ -115,15 +117,15 @@ def _untaped(launches: list[Launch]) -> Callable[[], Command]:
 
 def _command(action: Action) -> Command:
     match action:
-        case Call(kernel, args, _):
+        case CallAction(kernel, args, _):
             return functools.partial(kernel, *args)
-        case Write(again):
+        case WriteAction(again):
             return again
-        case Block(call, actions, is_no_grad):
+        case BlockAction(call, actions, is_no_grad):
             return functools.partial(
                 kernels.run_as_block, call, is_no_grad, functools.partial(run_each, _commands(actions))
             )
-        case Taped(loss, clear_gradients, actions):
+        case TapeAction(loss, clear_gradients, actions):
             return functools.partial(_run_taped, loss, clear_gradients, _commands(actions))
 
 

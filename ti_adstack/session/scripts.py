@@ -13,29 +13,29 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.session.variables import Variables, base_of
 
 
-class Call(NamedTuple):
+class CallAction(NamedTuple):
     kernel: Any
     args: tuple
     launch: Launch | None  # None if only Taichi's general path can make it
 
 
-class Write(NamedTuple):
+class WriteAction(NamedTuple):
     again: Callable[[], None]
 
 
-class Block(NamedTuple):
+class BlockAction(NamedTuple):
     call: tuple[Any, tuple] | None  # as the open Tape has it
     actions: list
     is_no_grad: bool
 
 
-class Taped(NamedTuple):
+class TapeAction(NamedTuple):
     loss: Any
     clear_gradients: bool
     actions: list
 
 
-Action = Call | Write | Block | Taped
+Action = CallAction | WriteAction | BlockAction | TapeAction
 
 
 class _Same:
@@ -51,20 +51,20 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def key_of(value: Any) -> Hashable:
+def argument_key(value: Any) -> Hashable:
     """Numbers, and what is made of them, go by value. Fields, arrays and all else go by identity."""
     if isinstance(value, (numbers.Number, np.generic)):
         return type(value).__name__, repr(value)
     if value is None or isinstance(value, (str, bytes, range)):
         return value
     if isinstance(value, (tuple, list)):
-        return tuple(map(key_of, value))
+        return tuple(map(argument_key, value))
     if isinstance(value, dict):
-        return key_of(list(value.items()))
+        return argument_key(list(value.items()))
     if isinstance(value, ti.Struct) or kernels.is_argument_pack(value):
-        return key_of(list(value.items))
+        return argument_key(list(value.items))
     if isinstance(value, ti.Matrix):
-        return key_of(value.to_list())
+        return argument_key(value.to_list())
     return kernels.identity_of_node(value) or _Same(value)
 
 
@@ -86,17 +86,19 @@ class Script:
         name = kernel.func.__name__
         if kernel.return_type is not None:
             self.refuse_read(f"takes the value that `{name}` returns")
-        keys = [self._array_key(arg, writes_arrays()) if isinstance(arg, np.ndarray) else key_of(arg) for arg in args]
+        keys = [
+            self._array_key(arg, writes_arrays()) if isinstance(arg, np.ndarray) else argument_key(arg) for arg in args
+        ]
         self._mark((kernel, *keys), f"this launch of `{name}`")
         arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray) or hasattr(arg, "data_ptr")}
         self._arrays |= arrays
         self._require_unchanged(arrays)
-        self._open[-1].append(Call(kernel, tuple(map(arguments.as_it_is_now, args)), run()))
+        self._open[-1].append(CallAction(kernel, tuple(map(arguments.as_it_is_now, args)), run()))
         self._contents |= {key: _contents(array) for key, array in arrays.items()}
 
     def note_write(self, again: Callable[[], None], memory: Hashable, index: tuple[int, ...], value: Any) -> None:
-        self._mark((memory, index, key_of(value)), "this write")
-        self._open[-1].append(Write(again))
+        self._mark((memory, index, argument_key(value)), "this write")
+        self._open[-1].append(WriteAction(again))
 
     def note_edge_of_block(self, is_entering: bool, tape: Any) -> None:
         self._mark(is_entering, "this block")
@@ -105,9 +107,9 @@ class Script:
             self._is_no_grad = forward_mode.opens_no_grad()
         elif len(self._open) > 1:
             call = tape.calls[-1] if tape else None
-            self._mark(call and (call[0], key_of(call[1])), "this block")
+            self._mark(call and (call[0], argument_key(call[1])), "this block")
             actions = self._open.pop()
-            self._open[-1].append(Block(call, actions, self._is_no_grad))
+            self._open[-1].append(BlockAction(call, actions, self._is_no_grad))
 
     def open_tape(self, tape: Any) -> None:
         if tape.grad_checker or tape.validation:
@@ -119,11 +121,11 @@ class Script:
         if not tape.eval_on_exit:
             self.refuse("opens a Tape whose gradient is put off")
         actions = self._open.pop()
-        self._open[-1].append(Taped(tape.loss, tape.clear_gradients, actions))
+        self._open[-1].append(TapeAction(tape.loss, tape.clear_gradients, actions))
 
     def finish(self, result: Any) -> None:
         self._require_unchanged(self._arrays)
-        self._mark(("result", key_of(result)), "what it returns, or the place where it ends,")
+        self._mark(("result", argument_key(result)), "what it returns, or the place where it ends,")
         self._earlier = None
         self._variables.settle(list(self._arrays.values()))
 

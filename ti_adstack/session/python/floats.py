@@ -42,7 +42,7 @@ _SLOPES: dict[np.ufunc, Slopes] = {
 }
 
 
-class Node(NamedTuple):
+class FloatNode(NamedTuple):
     value: float
     position: int  # how many steps of the Tape come before its latest origin
     origin: Any = None  # an element that Python read, or a float that a kernel returned
@@ -54,7 +54,7 @@ class Ledger:
     """The arithmetic of one Tape, in order. Nodes go by their index."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[FloatNode] = []
         self.converted: dict[int, Location] = {}  # where each was last made a plain float
         self.is_open = True
         self._claimed: set[int] = set()
@@ -62,16 +62,16 @@ class Ledger:
         self._tangents: list[float | None] = []
 
     def track(self, value: Any, origin: Any, position: int) -> "Tracked":
-        return self._add(value, Node(float(value), position, origin))
+        return self._add(value, FloatNode(float(value), position, origin))
 
     def derive(self, value: Any, slopes: Slopes, operands: tuple) -> "Tracked":
         pairs = tuple([(float(plain(x)), x.node if self.holds(x) else None) for x in operands])
-        return self._add(value, Node(float(value), self.nodes[-1].position, None, slopes, pairs))
+        return self._add(value, FloatNode(float(value), self.nodes[-1].position, None, slopes, pairs))
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, Tracked) and value.ledger is self
 
-    def shifted_origin(self, value: "Tracked") -> Node | None:
+    def shifted_origin(self, value: "Tracked") -> FloatNode | None:
         """The origin of which it is the sum with a constant, if it is."""
         node = self.nodes[value.node]
         is_sum = node.slopes in (_SLOPES[np.add], _SLOPES[np.subtract])
@@ -79,7 +79,7 @@ class Ledger:
             return None
         return self.nodes[node.operands[0][1]]
 
-    def claim(self, node: int) -> Iterator[Node]:
+    def claim(self, node: int) -> Iterator[FloatNode]:
         """It flows back into the Tape. Gives those of its origins that had not done so yet."""
         pending = [node]
         while pending:
@@ -123,12 +123,12 @@ class Ledger:
         self.is_open = False
         self.nodes, self.converted, self._claimed, self._gradients = [], {}, set(), {}
 
-    def _add(self, value: Any, node: Node) -> "Tracked":
+    def _add(self, value: Any, node: FloatNode) -> "Tracked":
         self.nodes.append(node)
         return _tracked(value, self, len(self.nodes) - 1)
 
 
-def _slopes_of(node: Node) -> list[tuple[int, float]]:
+def _slopes_of(node: FloatNode) -> list[tuple[int, float]]:
     """For those of its operands that are nodes."""
     assert node.slopes
     with np.errstate(all="ignore"):

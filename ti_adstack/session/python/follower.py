@@ -21,7 +21,7 @@ from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
 from ti_adstack.session.leftovers import Leftovers, Written
 from ti_adstack.session.python.cuts import Cut, Cuts
 from ti_adstack.session.python.external import ExternalWrites
-from ti_adstack.session.python.floats import Node, Tracked, plain
+from ti_adstack.session.python.floats import FloatNode, Tracked, plain
 from ti_adstack.session.python.round_trips import RoundTrips
 from ti_adstack.session.python.scalars import Floats, ReturnedFloat, with_gradients
 from ti_adstack.session.python.usage import Usage
@@ -218,7 +218,7 @@ class Follower:
         if floats := self.floats:
             floats.unwind(position)
 
-    def _check_stray(self, node: Node | None) -> None:
+    def _check_stray(self, node: FloatNode | None) -> None:
         """A parameter that is logged, and passed as the plain number that it was set to, has lost nothing."""
         origin = node and node.origin
         if isinstance(origin, Element):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ti_adstack.session.python.floats import Ledger, Node
+from ti_adstack.session.python.floats import FloatNode, Ledger
 
 _FUNCTIONS: list[Callable[[float], float]] = [
     *(float, math.fabs, math.sqrt, math.exp, math.log, math.log10, math.log2, math.log1p),
@@ -25,7 +25,7 @@ class Strays:
         self._ledger, self._known = ledger, 0
         self._images: dict[float, int] = {}
 
-    def source_of(self, value: float) -> Node | None:
+    def source_of(self, value: float) -> FloatNode | None:
         """`value` may be one function of a recent float, or the reciprocal of that."""
         if not _has_many_digits(value):
             return None
@@ -40,7 +40,7 @@ class Strays:
         self._known = len(nodes)
         return self._unless_on_purpose(self._images.get(value))
 
-    def source_in(self, values: np.ndarray) -> Node | None:
+    def source_in(self, values: np.ndarray) -> FloatNode | None:
         """A short array may hold a float that numpy took from the ledger."""
         if values.size > _LATEST or values.dtype not in (np.float32, np.float64):
             return None
@@ -50,7 +50,7 @@ class Strays:
         found = (rounded.get(value) for value in values.ravel() if _has_many_digits(value))
         return next(filter(None, map(self._unless_on_purpose, found)), None)
 
-    def _unless_on_purpose(self, index: int | None) -> Node | None:
+    def _unless_on_purpose(self, index: int | None) -> FloatNode | None:
         where = None if index is None else self._ledger.converted.get(index)
         return None if index is None or (where and _ON_PURPOSE.search(where.text)) else self._ledger.nodes[index]
 
