@@ -18,6 +18,8 @@ from ti_adstack.passes.transforms.records import Records
 
 
 class Derivative:
+    """The forward programs, the plan and the adjoints of a model, for one set of recorded values."""
+
     def __init__(
         self, activity: Activity, program: Program, intervals: Intervals, sites: frozenset[Op], context: Context
     ) -> None:
@@ -29,7 +31,7 @@ class Derivative:
 
     @functools.cached_property
     def program(self) -> Program:
-        """The one that is differentiated."""
+        """The program that is differentiated, in which recorded values are loaded from their records."""
         return self.records.model()
 
     @functools.cached_property
@@ -51,7 +53,7 @@ class Derivative:
 
     @functools.cached_property
     def tally(self) -> Tally:
-        """Of the loops with a stack whose trip counts depend on data."""
+        """The loops with a stack whose trip counts depend on data."""
         counters = (loop.body.params[0] for loop in self.capacities)
         return Tally([counter for counter in counters if not self.intervals.is_counted(counter)])
 
@@ -60,7 +62,7 @@ class Derivative:
         return Runnable(counting_program(self.program, self.tally), self.context, "count")
 
     def adjoint(self, levels: tuple[int, ...]) -> Runnable:
-        """`levels` has the number of levels of each stack."""
+        """The adjoint whose stacks have these numbers of checkpoint levels."""
         if levels not in self._adjoints:
             context, pairs = self.context, zip(self.capacities.items(), levels, strict=True)
             stacks = {loop: Stack(capacity, count) for (loop, capacity), count in pairs}

@@ -63,7 +63,7 @@ class Views:
         self._casts: dict[Role, _Cast] = {}
 
     def memory(self, home: Home) -> Buffer:
-        """Of a field."""
+        """The buffer of a field, or of its twin, which is made if need be."""
         if home.layer is None:
             return home.buffer
         self.twins.make_fields([home])
@@ -109,6 +109,8 @@ def twin_of_array(home: Home) -> Buffer:
 
 
 class Recipe(NamedTuple):
+    """How to derive a kernel: the role of each buffer, and which tangents to compute."""
+
     title: str  # follows the kernel's name in the report
     role: Callable[[Buffer], Role | None]  # None leaves a buffer as it is
     again: bool = True  # its tangents will be differentiated
@@ -116,6 +118,8 @@ class Recipe(NamedTuple):
 
 
 class DerivedInstance(Instance):
+    """An instance made from another by a `Recipe`. Taichi has no code for it."""
+
     is_derived = True
 
     def __init__(self, base: Instance, views: Views, recipe: Recipe) -> None:
@@ -175,7 +179,7 @@ def _cleared(trace: Trace) -> list[Buffer]:
 
 
 def _rebind(program: Program, buffers: Mapping[Buffer, Buffer]) -> None:
-    """In place."""
+    """Replaces buffers throughout a program, in place."""
     for op in program.body.walk():
         if isinstance(op, Cell):
             op.cleared = tuple(buffers.get(field, field) for field in op.cleared)

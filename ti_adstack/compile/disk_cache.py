@@ -135,7 +135,7 @@ class _Writer(pickle.Pickler):
 
 
 def _is_bound_to_memory(buffer: Buffer) -> bool:
-    """As against a back end's view of such a buffer, which has that for its handle."""
+    """Whether it is the user's own buffer, and not a back end's view that has one for its handle."""
     return buffer.is_users and not isinstance(buffer.handle, Buffer)
 
 

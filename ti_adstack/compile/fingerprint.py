@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 class NotPortableError(Exception):
-    """It holds something that means nothing in another process."""
+    """A model holds something that means nothing in another process."""
 
 
 @functools.cache
@@ -29,6 +29,8 @@ def of_compiler() -> bytes:
 
 
 class Fingerprint:
+    """A digest of some IR, plain values, or dataclasses of those."""
+
     def __init__(self, *things: Any) -> None:
         """They are IR, plain values, or dataclasses of those."""
         self.anchors: list[Any] = []  # the buffers, parameters and loop sources, which each process has its own of

@@ -10,6 +10,8 @@ from ti_adstack.passes.transforms.saving import Saving
 
 
 class ForwardPrograms:
+    """The plain forward program, and its variants that save what they overwrite."""
+
     def __init__(self, make: Callable[[], Program], context: Context) -> None:
         # The choice of the LLVM back end is about adjoints. It does not stop a forward pass.
         backend = "taichi" if context.options.backend == "taichi" else "auto"
@@ -26,7 +28,10 @@ class ForwardPrograms:
         return Saving(self.program)
 
     def runnable(self, deterministic: bool, with_slabs: bool, trailed: frozenset[Buffer]) -> tuple[Runnable, bool]:
-        """With whether it has slabs. Idle ones cost less than a second compilation does."""
+        """The program to run, and whether it has slabs.
+
+        One with slabs is reused where none are wanted, since idle ones cost less than a second compilation.
+        """
         key = (deterministic, with_slabs or (deterministic, True, trailed) in self._runnables, trailed)
         if key not in self._runnables:
             options = self.context.options

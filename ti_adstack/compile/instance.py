@@ -26,6 +26,8 @@ from ti_adstack.options import Options
 
 
 class Instance:
+    """One kernel as Taichi's front end built it, with its options, its trace and its models."""
+
     is_derived = False  # so that Taichi has no code for it
 
     def __init__(
@@ -45,6 +47,7 @@ class Instance:
         self._models: dict[tuple, Model | AdstackError] = {}
 
     def capture(self, args: tuple) -> Trace:
+        """Its trace, which is made at the first call. A failure is remembered, and raised again."""
         if self._trace is None:
             try:
                 with self.analysing():
@@ -65,6 +68,7 @@ class Instance:
         return Binder(self.kernel, self.trace, self.device.is_cpu)
 
     def model(self, arrays: Arrays, repeatable: bool, scalars: ScalarGradients = NO_SCALARS) -> Model:
+        """The model for the way in which these arrays alias. If `repeatable`, every run gives the same bits."""
         is_ordered = (repeatable or self.options.deterministic) and self._may_differ_on_replay
         key: tuple = (is_ordered, scalars, True)
         if arrays:
@@ -120,7 +124,10 @@ class Instance:
 
     @contextlib.contextmanager
     def analysing(self) -> Iterator[None]:
-        """One thread at a time. A fault of the compiler becomes an error of ours, which need not stop a launch."""
+        """Guards any use of the compiler.
+
+        One thread at a time. A fault of the compiler becomes an error of ours, which need not stop a launch.
+        """
         try:
             with COMPILING:
                 yield

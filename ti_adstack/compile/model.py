@@ -29,7 +29,10 @@ T = TypeVar("T")
 
 
 class Model:
-    """Each analysis is made when it is first asked for, so a kernel that is only run forward pays for few."""
+    """A kernel's simplified IR, and its analyses.
+
+    Each analysis is made when it is first asked for, so a kernel that is only run forward pays for few.
+    """
 
     def __init__(
         self, lowered: Lowered, repeatable: bool, context: Context, prepared: tuple[Program, bool] | None = None
@@ -57,7 +60,10 @@ class Model:
         return self._remembered[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Cases are cheap to make again, and so is whatever else is remembered beside the derivatives."""
+        """What goes to the disk cache.
+
+        Cases, and whatever is remembered beside the derivatives, are cheap to make again.
+        """
         derivatives = {key: known for key, known in self._remembered.items() if isinstance(known, Derivative)}
         kept = {name: value for name, value in vars(self).items() if name != "source_intervals"}
         return kept | {"_cases": {}, "_origins": {}, "_remembered": derivatives}
@@ -87,7 +93,7 @@ class Model:
         return Shifts(self.intervals)
 
     def derivative(self, recorded: frozenset[Op]) -> Derivative:
-        """With the results of these operations recorded by the forward pass."""
+        """The derivative for which the forward pass records the results of these operations."""
         return self.remember(recorded, Derivative, self.activity, self.program, self.intervals, recorded, self.context)
 
     # What the kernel does
@@ -111,7 +117,7 @@ class Model:
 
     @functools.cached_property
     def active_reads(self) -> set[Buffer]:
-        """To which its adjoint gives a gradient."""
+        """The buffers to which its adjoint gives a gradient."""
         return {op.buffer for op in self.activity.ops if op.buffer and not self.activity.values.isdisjoint(op.results)}
 
     @functools.cached_property
@@ -137,7 +143,7 @@ class Model:
 
     @functools.cached_property
     def sums_floats(self) -> bool:
-        """So that its last bits depend on how its iterations are shared out."""
+        """Whether it sums floats in parallel, so that its last bits depend on how iterations are shared out."""
         sums = (op for op in self.activity.around if isinstance(op, (Accumulate, Atomic, Parallel)))
         return any(value.type.is_float for op in sums for value in (*op.results, *op.args[-1:]))
 
@@ -211,7 +217,7 @@ class Case:
         return self._remembered[key]
 
     def derivative(self, is_taped: bool) -> Derivative:
-        """`is_taped` promises that the adjoint will find memory as `resolution` asks."""
+        """The derivative for this case. `is_taped` promises that the adjoint will find memory as `resolution` asks."""
         model = self.model
         is_resolved = is_taped and not model.is_native
         return model.derivative(

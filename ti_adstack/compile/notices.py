@@ -27,7 +27,7 @@ class Warner:
 
 
 def warn(reason: str, where: Location | None) -> None:
-    """Of something that may happen at every launch. Python's filters decide how often it is shown."""
+    """Warns of something that may happen at every launch. Python's filters decide how often it is shown."""
     file, line = where or ("ti_adstack", 0)
     warnings.warn_explicit(describe(reason, where, None), AdstackWarning, file, line, registry=_shown)
 
@@ -39,6 +39,7 @@ def _announce(name: str, where: Location) -> None:
 
 @contextlib.contextmanager
 def compiling(name: str, where: Location) -> Iterator[None]:
+    """Prints a notice if the block takes more than a moment."""
     timer = threading.Timer(_PATIENCE, _announce, (name, where))
     timer.start()
     try:

@@ -58,6 +58,8 @@ class Context:
 
 
 class Runnable:
+    """A program that is ready to be scheduled. `at` does that for the numbers of one launch."""
+
     def __init__(self, program: Program, context: Context, role: str = "forward") -> None:
         self.context, device, self.name = context, context.device, f"{program.name}_adstack_{role}"
         program, self.faults = lower_checks(program, context.check_bounds)
@@ -137,7 +139,10 @@ class Variant:
             self._is_compiled = True
 
     def new_results(self) -> dict[Buffer, Span]:
-        """Zeros. Commands share a status word, which is zero except between a fault and its error."""
+        """Zeroed memory for the results.
+
+        Commands share a status word, which is zero except between a fault and its error.
+        """
         return self._results.allocate(spans.zeros_on_host) if self._is_read_back else self._shared_results
 
     def fail(self, results: Mapping[Buffer, Span]) -> None:
@@ -170,7 +175,10 @@ class Run:
         return spans.elements(buffer, self.numbers) * self.threads_of(buffer)
 
     def command(self, given: Bindings, clock: Clock | None = None) -> tuple[Command, Callable[[Buffer], list]]:
-        """With what reads a result after it has run. Whatever can fail short of running fails here."""
+        """The command for these bindings, and a function that reads a result once it has run.
+
+        Whatever can fail short of running fails here.
+        """
         variant, runnable = self.variant, self.variant.runnable
         if self._layout is None:
             self._layout = Layout({buffer: self.elements(buffer) for buffer in variant.scratch}, variant.program.where)

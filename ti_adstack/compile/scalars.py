@@ -33,7 +33,7 @@ def returned_gradient(position: int, type: Type) -> Buffer:
 
 
 def with_scalar_gradients(lowered: Lowered, scalars: ScalarGradients) -> Lowered:
-    """`lowered` must be fresh, since its `returned` buffers are changed."""
+    """Rewrites a kernel so that these scalars have gradients. It changes `lowered.returned` in place."""
     for position, buffer in enumerate(lowered.returned if scalars.returned else ()):
         if buffer.type.is_float:
             buffer.grad = returned_gradient(position, buffer.type)

@@ -19,6 +19,8 @@ _NOT_WORTH_COUNTING = 32 * 2**20
 
 
 class Sizing(NamedTuple):
+    """An adjoint that is scheduled for one launch, with the size of each stack."""
+
     derivative: Derivative
     run: Run
     trips: dict[Op, int]  # the most that each loop with a stack runs
@@ -39,7 +41,7 @@ def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: in
 
 
 def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[Any, Any], budget: int) -> Sizing:
-    """Runs the loops that depend on data, without their effects."""
+    """Sizes the stacks for the real trips, by running the loops that depend on data without their effects."""
     derivative = bound.derivative
     tally, run = derivative.tally, derivative.counting.at(numbers)
     command, read = run.command(bindings)

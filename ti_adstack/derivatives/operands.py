@@ -23,7 +23,10 @@ from ti_adstack.session.dispatch import dispatcher
 
 
 class Vector:
-    """Boxes of stores, end to end. The stores of one group are components, and are interleaved."""
+    """A flat vector made of boxes of stores, end to end.
+
+    The stores of one group are components, and are interleaved.
+    """
 
     def __init__(self, groups: Iterable[tuple[Sequence[HostStore], Box]]) -> None:
         self.size = 0
@@ -38,7 +41,7 @@ class Vector:
 
     @property
     def parts(self) -> Iterator[tuple[HostStore, Box, np.ndarray]]:
-        """Each with the positions of its elements in the vector."""
+        """Each store and box, with the positions of its elements in the vector."""
         for stores, box, first in self._groups:
             shape = [end - start for start, end in box]
             for component, store in enumerate(stores):
@@ -79,7 +82,7 @@ class Vector:
 
 @contextlib.contextmanager
 def aside_from_tapes() -> Iterator[Stores]:
-    """With ti_adstack switched on, and no Tape listening."""
+    """Runs a block with ti_adstack switched on and no Tape listening. Yields the stores to use."""
     state.config()
     if dispatcher.script:
         dispatcher.script.refuse_read("takes a derivative")
@@ -123,7 +126,7 @@ def checked_groups(memories: Any, name: str, stores: Stores, needs_grad: bool = 
 
 
 def vector_of(memories: Any, name: str, stores: Stores, needs_grad: bool = True) -> Vector:
-    """In the order of each one's `to_numpy().ravel()`."""
+    """Checks some fields or ndarrays, and joins them in the order of each one's `to_numpy().ravel()`."""
     return Vector((group, group[0].whole) for group in checked_groups(memories, name, stores, needs_grad))
 
 
@@ -175,7 +178,7 @@ def read(store: HostStore, box: Box) -> np.ndarray:
 
 
 def write(store: HostStore, box: Box, values: Any) -> None:
-    """Of a sparse field, only the active cells are written."""
+    """Writes a box, unseen by the Tape. Of a sparse field, only the active cells are written."""
     if store.view is not None or is_external(store):
         return store.write(box, values)
     whole = read(store, store.whole)

@@ -68,7 +68,10 @@ def along(inputs: Sequence[Any], vectors: Sequence[Any], with_gradients: bool = 
 
 
 class Motion:
-    """Each field and array is saved, and has its tangents cleared, when it is first met."""
+    """The keeper of an `along` block.
+
+    It saves each field and array, and clears its tangents, when it first meets them.
+    """
 
     mode: TangentMode
 
@@ -84,7 +87,10 @@ class Motion:
     # For callers
 
     def meet(self, memory: Any, title: str) -> list[HostStore]:
-        """A field, an ndarray or a tensor that has a gradient, and that may be written."""
+        """Saves a field, an ndarray or a tensor that may be written, and returns its stores.
+
+        It must have a gradient.
+        """
         stores = self._stores(memory, title)
         for store in stores:
             self._meet(store, is_written=True)
@@ -190,7 +196,7 @@ class Motion:
                 self.mode.movers.clear(gradient)
 
     def _save_gradient(self, store: HostStore) -> None:
-        """A Tape cuts the user's own gradient where Python writes."""
+        """Saves the user's own gradient, which a Tape cuts where Python writes."""
         if self._with_gradients and (gradient := self.mode.gradient_store(store)):
             self._meet(gradient, is_written=True)
 

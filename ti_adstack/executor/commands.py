@@ -97,7 +97,7 @@ class NativeCommand:
 
 
 def checked(command: Command, status: np.ndarray, fail: Callable[[], None]) -> Command:
-    """`fail` is called if the command leaves anything but zero in `status`."""
+    """The same command, which calls `fail` if it leaves anything but zero in `status`."""
     if isinstance(command, NativeCommand):
         command.words[1], command.fail, command.held = status.ctypes.data, fail, (command.held, status)
         return command
@@ -136,7 +136,7 @@ def run_each(commands: Iterable[Command]) -> None:
 
 
 def in_batches(commands: Iterable[Command]) -> Iterator[Command]:
-    """For commands that are made as they are needed. A callback ends its batch, so later ones see what it did."""
+    """Chains commands that are made as they are needed. A callback ends its batch, so later ones see what it did."""
     batch: list[Command] = []
     for command in commands:
         batch.append(command)

@@ -22,13 +22,15 @@ _NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
 
 
 class Listener(elements.ElementListener, Protocol):
+    """What the hooks call. `session.dispatch.Dispatcher` is the one implementation."""
+
     script: Any  # if it is set, each call goes through `call_in_script`, and it is told of each write
     mode: Any  # if it is set, every adjoint is ours
 
     def compile(self, kernel: Any, run_front_end: Callable[[], Any]) -> None: ...
 
     def known_launch(self, kernel: Any, args: tuple) -> Any:
-        """If there is one, `run` takes it, and Taichi's general path is skipped."""
+        """The launch that an earlier call with these arguments made, if any. It skips Taichi's general path."""
 
     def run(self, launch: Any, args: tuple) -> Any: ...
 
@@ -181,7 +183,10 @@ def is_watched(kernel: Any) -> bool:
 
 
 class _BlockFlag:
-    """It has no `__get__`, so reading the flag, which every launch does, costs no call."""
+    """A descriptor for `runtime.grad_replaced`, which tells the listener when a block begins or ends.
+
+    It has no `__get__`, so reading the flag, which every launch does, costs no call.
+    """
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -207,7 +212,11 @@ def call_first(kernel: Any, prepare: Callable[[], None]) -> None:
 
 
 class _Calls(list):
-    """Forwards, the calls of a Tape, which its gradient check runs again. Backwards, one call."""
+    """Stands in for `tape.calls`.
+
+    Read forwards it has the real calls, for Taichi's gradient check. Read backwards it has one, whose `grad` is our
+    backward pass.
+    """
 
     def __reversed__(self) -> Iterator[Any]:
         return iter([(self, ())])

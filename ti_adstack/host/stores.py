@@ -25,6 +25,8 @@ from ti_adstack.passes.analysis.footprint import WHOLE_STRUCTURE
 
 
 class HostStore(Store):
+    """A store whose memory is a Taichi field, a sparse structure, an ndarray, a numpy array or a tensor."""
+
     def __init__(self, buffer: Buffer, array: arrays.Array | None, stores: "Stores") -> None:
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         super().__init__(buffer, WHOLE_STRUCTURE if buffer.space is Space.STRUCTURE else tuple((0, n) for n in shape))
@@ -48,7 +50,7 @@ class HostStore(Store):
         return self.buffer.space is Space.FIELD and self.buffer.handle.tree.destroyed
 
     def element(self, index: tuple[int, ...]) -> Box:
-        """`index` is the user's, and for a field is padded as Taichi's accessors take it."""
+        """The box of one element. `index` is the user's, and for a field is padded as Taichi's accessors take it."""
         offsets = (0,) * len(index) if self.array else self.buffer.handle.offsets
         return tuple((i - offset, i - offset + 1) for i, offset in zip(index, offsets, strict=False))
 
@@ -99,7 +101,7 @@ class HostStore(Store):
 
     @functools.cached_property
     def dense(self) -> DenseMemory:
-        """On the CPU only."""
+        """Its memory, for native copies. Only a store on the CPU has it."""
         shape, size, threads = [end for _, end in self.whole], self.buffer.type.size, self._device.threads
         if self.array:
             return DenseMemory(self.array.start, size, shape, row_major(shape), threads)
@@ -143,7 +145,7 @@ class HostStore(Store):
         )
 
     def read(self, box: Box) -> np.ndarray:
-        """A copy. This and `write` serve what numpy can view, and tensors on any device."""
+        """A copy of a box. This and `write` serve what numpy can view, and tensors on any device."""
         return self.view[slices(box)].copy() if self.view is not None else self._tensor[slices(box)].cpu().numpy()
 
     def contents(self) -> np.ndarray:
@@ -184,13 +186,13 @@ class _Together(NamedTuple):
         return sum(part.nbytes for part in self.parts)
 
     def restore(self) -> None:
-        """Twice, since the first round rounds each part to the exponent that the others still have."""
+        """Restores the parts twice, since the first round rounds each to the exponent that the others still have."""
         for part in self.parts * 2:
             part.restore()
 
 
 class Stores:
-    """By the buffer of a field, or by the key of an array."""
+    """The store of each field and array, by the buffer of the field or the key of the array."""
 
     def __init__(self, device: Device, lasting: "Stores | None" = None) -> None:
         """It shares the fields and ndarrays of `lasting`. Other arrays are its own, and live as long as it does."""
@@ -219,7 +221,10 @@ class Stores:
         return store
 
     def part(self, buffer: Buffer, array: arrays.Array | None, box: Box, op: Any) -> Part:
-        """A part of a view is a part of its base, so that all views of one array are one store."""
+        """The part for a box of a buffer.
+
+        A view's box becomes one of its base, so all views of an array are one store.
+        """
         if array is None or not array.is_external or (array.key in self._external and not array.is_borrowed):
             return self.of(buffer, array), box, op
         in_base = array.base and arrays.box_in_base(array, box, buffer.type.size)

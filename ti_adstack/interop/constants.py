@@ -59,6 +59,8 @@ class Constants:
 
 
 class SavedConstants:
+    """A copy of the values that some `Constants` held at one call."""
+
     def __init__(self, constants: Constants) -> None:
         self._constants, self._snapshot = constants, Snapshot()
         self._copies = [view.copy() for view in constants.views]
@@ -68,7 +70,7 @@ class SavedConstants:
         self.nbytes = self._snapshot.nbytes + sum([copy.nbytes for copy in self._copies])
 
     def around(self, run: Callable[[], None]) -> None:
-        """The fields hold these values while `run` runs."""
+        """Calls `run` with these values in the fields, and then puts the present ones back."""
         if self._constants.still_hold(self):
             return run()
         present = SavedConstants(self._constants)

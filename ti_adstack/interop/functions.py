@@ -16,7 +16,7 @@ _saved: list["BridgedFunction"] = []  # those that only this process can load
 
 
 class BridgedFunction:
-    """It has no state of its own, so a copy is the function itself."""
+    """The base of `TorchFunction` and `JaxFunction`. It has no state of its own, so a copy is the function itself."""
 
     def __init__(self, function: Any, inputs: Any = None, outputs: Any = None) -> None:
         is_kernel = inputs is None and outputs is None
@@ -67,7 +67,7 @@ def _load(kind: type, handle: str, name: str, names: tuple | None) -> Any:
 
 
 class _Missing:
-    """It lets the rest of a saved module load."""
+    """Stands for a function that another process saved, so that the rest of a saved module can load."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -33,7 +33,7 @@ class Traced:
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
     def zeros(self, shape: Any, dtype: str | None, like: Sequence[jax.Array]) -> jax.ShapeDtypeStruct | None:
-        """They are never made: the result starts as zeros."""
+        """The shape and type alone. No zeros are made, since the result starts as zeros."""
         try:
             extents = tuple(map(operator.index, shape if isinstance(shape, tuple) else (shape,)))
         except TypeError:
@@ -45,7 +45,7 @@ class Traced:
         return array.dtype == jnp.bfloat16
 
     def lifted(self, value: Any, dtype: str | None) -> Any:
-        """Floats only, which may be new at every call."""
+        """Lifts floats only, since those may be new at every call."""
         is_exact = dtype and "float" in dtype and jax.dtypes.canonicalize_dtype(dtype) == dtype
         return np.asarray(value, dtype) if is_exact and isinstance(value, (float, np.floating)) else value
 
@@ -56,14 +56,14 @@ class Traced:
 
 
 class _Argument(np.ndarray):
-    """Taichi's front end, and a launch, look for these two on any array."""
+    """A numpy array with the two attributes that Taichi's front end, and a launch, look for on a tensor."""
 
     requires_grad = False
     grad: np.ndarray | None = None
 
 
 class Buffers:
-    """The `Memory` of JAX: numpy's views of XLA's buffers."""
+    """The `ArrayAccess` of JAX: numpy's views of XLA's buffers."""
 
     serves_taichis_adjoint = False
 
@@ -90,7 +90,10 @@ class Buffers:
 
 
 def callback(function: Callable[[Any, Any], None], results: Any) -> Callable[[Any], Any]:
-    """`function(arrays, results)` fills the results. Both are trees of numpy arrays, which on the CPU are no copies."""
+    """A JAX function that calls `function(arrays, results)` to fill its results.
+
+    Both are trees of numpy arrays, which on the CPU are no copies.
+    """
     mode, users_thread = _FloatMode(), threading.get_ident()
     _C.fegetenv(mode)
 
@@ -116,7 +119,7 @@ def callback(function: Callable[[Any, Any], None], results: Any) -> Callable[[An
 
 @contextlib.contextmanager
 def _float_mode(mode: Any) -> Iterator[None]:
-    """How a thread treats denormal numbers is its own setting. Kernels get that of the thread which traced the call."""
+    """Gives this thread the floating-point mode of the one that traced the call, as XLA's flush denormals."""
     xlas = _FloatMode()
     _C.fegetenv(xlas)
     _C.fesetenv(mode)

@@ -50,12 +50,12 @@ class JaxFunction(functions.BridgedFunction):
 
 
 def _from_numpy(value: Any) -> Any:
-    """With the type that JAX would give it."""
+    """Converts a numpy array to the type that JAX would give it."""
     return np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)) if isinstance(value, np.ndarray) else value
 
 
 def _wait() -> None:
-    """Until a call has run, unless it is being compiled, since the user may change a field next.
+    """Waits until the call has run, unless it is being compiled, since the user may change a field next.
 
     Under `grad` or `vmap` its results cannot be waited for, but JAX runs computations in order.
     """
@@ -63,7 +63,10 @@ def _wait() -> None:
 
 
 def _seed(rng: Any) -> tuple[Any, bool]:
-    """With whether it is compiled in. Drawing it only when the call runs would give jax.checkpoint other numbers."""
+    """The seed of a call, and whether it is compiled in.
+
+    Drawing it only when the call runs would give jax.checkpoint other numbers.
+    """
     if rng is None:
         seed = next(iter(dispatcher.registry.seeds.next().values()))
         return np.uint32(seed), isinstance(jax.lax.neg(0), jax.core.Tracer)

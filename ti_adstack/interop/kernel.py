@@ -24,6 +24,8 @@ _AS_SIMULATION = "Pass it as an ndarray argument, or name the fields in `inputs=
 
 
 class BridgedKernel:
+    """The `Bridge` of a kernel."""
+
     def __init__(self, kernel: Any) -> None:
         self.kernel, self._bound = kernels.unwrap(kernel)
         self.name, self.where = self.kernel.func.__name__, kernels.location_of(self.kernel)
@@ -156,7 +158,7 @@ class BridgedKernel:
             raise UnsupportedError(reason, self.where, "Write the result to an ndarray argument.")
 
     def _number(self, place: int, value: AnyArray) -> AnyArray:
-        """An array that is given for a scalar, a vector or a matrix."""
+        """Checks an array that is given for a scalar, a vector or a matrix."""
         shape, dtype = self._numbers[place][0], self._type_of(place)
         if tuple(value.shape) != shape:
             fix = "Declare it as ti.types.ndarray() to pass a whole array."
@@ -173,7 +175,7 @@ class BridgedKernel:
         return ResultType(numbers[0], type.numpy.name, type.is_float)
 
     def _type_of(self, place: int) -> str | None:
-        """Of the elements of an array or a number, if it is declared. `float` and `int` depend on `ti.init`."""
+        """The declared element type of an array or a number, if any. `float` and `int` depend on `ti.init`."""
         if self._types[0] is not state.runtime():
             dtypes = {k: self._declared[k].dtype for k in self._arrays} | {k: v[1] for k, v in self._numbers.items()}
             names = {k: kernels.scalar_type(dtype).numpy.name for k, dtype in dtypes.items() if dtype is not None}

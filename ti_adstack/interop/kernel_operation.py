@@ -74,7 +74,7 @@ class CallSignature:
         self.without_gradient = [m for m, result in enumerate(self.results + self.returned) if not result.has_gradient]
 
     def sandbox(self) -> Sandbox:
-        """For forward mode, which goes by the hooks."""
+        """The sandbox for forward mode, which has to go through the hooks."""
         if self._sandbox is None or not self._sandbox.is_current:
             self._sandbox = Sandbox(self.instance.name)
         return self._sandbox
@@ -96,6 +96,8 @@ class _Kept(NamedTuple):
 
 
 class KernelOperation:
+    """The `Operation` of a kernel."""
+
     __slots__ = ("_args", "_signature", "name", "wanted", "without_gradient")
 
     def __init__(self, signature: CallSignature, args: tuple, wanted: Sequence[bool]) -> None:

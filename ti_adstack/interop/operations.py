@@ -31,17 +31,17 @@ class Needs(NamedTuple):
 
 
 class Framework(Protocol):
-    """Its arrays as users pass them, which may be traced."""
+    """What a bridge asks of torch or JAX about the arrays that users pass, which may be traced."""
 
     name: str  # of an array, for messages
 
     def is_array(self, value: Any) -> bool: ...
 
     def as_array(self, value: Any, dtype: str) -> AnyArray:
-        """Gradients pass through the conversion."""
+        """Converts a value to this type, in a way that gradients pass through."""
 
     def zeros(self, shape: Any, dtype: str | None, like: Sequence[AnyArray]) -> AnyArray | None:
-        """None if `shape` is not one."""
+        """An array of zeros. None if `shape` is not a shape."""
 
     def is_narrow(self, array: AnyArray) -> bool:
         """Whether it holds floats that are to be widened before a kernel computes with them."""
@@ -50,18 +50,21 @@ class Framework(Protocol):
         """A number as an array, if that spares the framework a trace for each value. `dtype` is what a kernel takes."""
 
     def constant(self, value: Any) -> Any:
-        """With Python's numbers for the framework's. None for an array that is traced or needs a gradient."""
+        """A value with Python's numbers in place of the framework's.
+
+        None for a traced array, or one with a gradient.
+        """
 
 
 class ArrayAccess(Protocol):
-    """Its arrays while an operation runs."""
+    """What an operation asks of torch or JAX about real arrays, while it runs."""
 
     serves_taichis_adjoint: bool
 
     def empty(self, shape: Sequence[int], dtype: Any) -> AnyArray: ...
 
     def packed(self, array: AnyArray) -> AnyArray:
-        """Row-major. It is a copy only if it has to be."""
+        """The array in row-major order. It is a copy only if it has to be."""
 
     def assign(self, target: AnyArray, source: Any) -> None: ...
 
@@ -98,7 +101,7 @@ class Operation(Protocol):
 
     @property
     def may_need(self) -> Needs:
-        """Whatever the shapes and the numbers."""
+        """The arrays that the pullback may read, whatever the shapes and the numbers."""
 
     def is_by_value(self, position: int) -> bool:
         """Whether this input may be on the host, whatever the device."""
@@ -155,6 +158,8 @@ class BoundCall(NamedTuple):
 
 
 class Bridge(Protocol):
+    """A kernel or a simulation, which turns the arguments of a call into an operation and its inputs."""
+
     name: str
 
     def bind(self, framework: Framework, args: tuple, keywords: dict[str, Any]) -> tuple[BoundCall, list[AnyArray]]: ...

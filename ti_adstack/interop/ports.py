@@ -24,7 +24,7 @@ def require_port(owner: Any) -> None:
 
 
 class Port:
-    """Its array is shaped like `to_numpy()`."""
+    """One input or output of a simulation. Its array is shaped like `to_numpy()`."""
 
     def __init__(self, owner: Any, buffers: list[Buffer] | None = None) -> None:
         self.owner, registry = owner, dispatcher.registry
@@ -48,7 +48,7 @@ class Port:
         self._is_viewed = all(view is not None for view in self._views)
 
     def write(self, memory: ArrayAccess, array: AnyArray) -> None:
-        """Of a sparse field, only the active cells are written."""
+        """Copies an array in. Of a sparse field, only the active cells are written."""
         values = memory.on_host(array)
         self._events.extend((store.array.key if store.array else store.buffer, ()) for store in self.stores)
         if values is not None and self._is_viewed:

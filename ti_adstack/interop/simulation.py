@@ -35,6 +35,8 @@ class _Resolved(NamedTuple):
 
 
 class BridgedSimulation:
+    """The `Bridge` of a simulation."""
+
     def __init__(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> None:
         if not callable(function):
             raise OptionError(f"{function!r} is not a function.", calling_line(), "Pass `simulate`, with no call.")
@@ -116,6 +118,8 @@ class _Kept(NamedTuple):
 
 
 class SimulationOperation:
+    """The `Operation` of a simulation."""
+
     may_draw = True
     without_gradient: Sequence[int]
 

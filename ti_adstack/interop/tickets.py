@@ -12,21 +12,21 @@ _OVERHEAD = 2**12  # bytes
 
 
 class Tickets:
-    """Of one function. Whatever has been pulled is kept only a little longer, in case it is pulled again."""
+    """What the runs of one function have kept, by number. Once pulled, it is kept only a little longer."""
 
     def __init__(self, name: str, most_pulled: int) -> None:
         self._name, self._most_pulled, self._numbers = name, most_pulled, itertools.count()
         self._waiting, self._pulled = _Queue(), _Queue()
 
     def make_room(self, options: Options) -> None:
-        """Before a run, which may then reuse the memory."""
+        """Drops the oldest entries before a run, which may then reuse their memory."""
         while self._pulled and (len(self._pulled) > self._most_pulled or self._pulled.nbytes > options.budget // 8):
             self._pulled.take(next(iter(self._pulled)))
         while self._waiting.nbytes > _room(options):
             self._waiting.take(next(iter(self._waiting)))
 
     def issue(self, kept: Any) -> int:
-        """Zero stands for None."""
+        """Holds what a run kept, and returns its number. Zero stands for None."""
         ticket = 0 if kept is None else next(self._numbers) % (2**32 - 1) + 1
         if ticket:
             self._waiting.put(ticket, kept)

@@ -62,7 +62,7 @@ class _Outcome:
 
 
 def _save(ctx: Any, operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs: Needs) -> None:
-    """Only torch holds tensors from here on, so it frees them, and sees if they are modified."""
+    """Saves tensors in the context. Only torch holds them from here on, so it frees them and sees any change."""
     ctx.operation, ctx.layouts = operation, [(tensor.shape, tensor.dtype) for tensor in inputs]
     saved = [tensor if n in needs.inputs else None for n, tensor in enumerate(inputs)]
     ctx.save_for_backward(*saved, *[tensor if m in needs.outputs else None for m, tensor in enumerate(outputs)])
@@ -122,7 +122,10 @@ class _Draws:
 
 
 class _Run(torch.autograd.Function):
-    """After the results come an empty tensor, which is batched wherever the run was, and the outcome."""
+    """An operation under `torch.func` or forward mode.
+
+    After the results come an empty tensor, which is batched wherever the run was, and the outcome.
+    """
 
     @staticmethod
     def forward(operation: Operation, draws: _Draws, *inputs: Tensor) -> tuple:
@@ -165,7 +168,7 @@ class _Run(torch.autograd.Function):
 
 @dataclasses.dataclass(frozen=True)
 class _RunContext:
-    """One run, for its derivatives."""
+    """What the derivatives of one run need to know of it."""
 
     operation: Operation
     outcome: _Outcome

@@ -30,7 +30,7 @@ _call_outside_graph = torch.compiler.disable(
 
 
 def _lifted(value: Any, is_kernel: bool) -> Any:
-    """Torch compiles anew for each value of a float, unless it is used only in arithmetic with tensors."""
+    """Makes a tensor of a float that varies, since torch would compile anew for each value."""
     if isinstance(value, float) and not has_static_value(value):
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     return value.entries if is_kernel and isinstance(value, ti.Matrix) else value
@@ -62,7 +62,7 @@ def _from_graph(value: Any) -> Any:
 
 @torch.compiler.allow_in_graph
 def _call_in_graph(handle: str, given: list, names: tuple[str, ...]) -> Any:
-    """Dynamo does not look inside. The next stage runs it on tensors without data, and finds the operators."""
+    """The call as one node for Dynamo. The next stage runs it on tensors without data, and finds the operators."""
     values, count = _from_graph(given), len(given) - len(names)
     keywords = dict(zip(names, values[count:], strict=True))
     return torch_autograd.call(functions.by_handle[handle].bridge, tuple(values[:count]), keywords)

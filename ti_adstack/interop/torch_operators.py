@@ -21,7 +21,10 @@ _kept: dict[int, Any] = {}  # by the address of the ticket
 
 
 def name_of(operation: Operation) -> str:
-    """It tells the types of the results, since torch's compile cache takes equal graphs for the same in any process."""
+    """The string that stands for an operation in a graph.
+
+    It tells the types of the results, since torch's compile cache takes equal graphs for the same in any process.
+    """
     if operation.key not in _names:
         name = _names[operation.key] = f"{operation.name} #{len(_names)} {operation.outline}"
         _operations[name] = operation
@@ -68,7 +71,7 @@ def _(name: str, ticket: Tensor, inputs: list[Tensor], outputs: Any, cotangents:
 def pull_all(
     operation: Operation, ticket: Tensor, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Sequence[Any]
 ) -> list[Tensor | None]:
-    """With None for each input that is not wanted."""
+    """As `pull`, with None for each input that is not wanted."""
     found = iter(pull(name_of(operation), ticket, list(inputs), list(outputs), list(cotangents)))
     return [next(found) if is_wanted else None for is_wanted in operation.wanted]
 

@@ -21,7 +21,7 @@ ShapeAndType = tuple[Sequence[int], torch.dtype]
 
 
 class Tensors:
-    """Those on the device that Taichi computes on. It is both the `Framework` and the `Memory` of torch."""
+    """The `Framework` and the `ArrayAccess` of torch, for the device that Taichi computes on."""
 
     name, serves_taichis_adjoint = "tensor", True
 
@@ -42,7 +42,7 @@ class Tensors:
         return torch.tensor(value, dtype=getattr(torch, dtype), device=self.device)
 
     def zeros(self, shape: Any, dtype: str | None, like: Sequence[Tensor]) -> Tensor | None:
-        """They take no memory."""
+        """One zero expanded to this shape, which takes no memory."""
         try:
             extents = shape if isinstance(shape, tuple) else (shape,)
             extents = tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in extents])
@@ -72,7 +72,7 @@ class Tensors:
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value), lambda v: v)(value)
 
     def on_device(self, operation: Operation, inputs: list[Tensor]) -> list[Tensor]:
-        """Arrays on the host are copied to Taichi's GPU. None on a GPU is ever moved."""
+        """Copies tensors on the host to Taichi's GPU, and refuses those on another device."""
         for tensor in inputs:
             if tensor.device != self.device and not tensor.is_cpu:
                 raise OptionError(
@@ -109,7 +109,7 @@ class Tensors:
         return alias
 
     def on_host(self, array: Tensor) -> np.ndarray | None:
-        """`Tensor.numpy` would forbid for good that the user's storage be resized, as FSDP does."""
+        """A numpy view. `Tensor.numpy` would forbid for good that the user's storage be resized, as FSDP does."""
         if not array.is_cpu:
             return None
         array, type = array.resolve_neg(), np.dtype(dtype_name(array))
@@ -146,7 +146,7 @@ class Tensors:
         tangents: Sequence[Tensor | None],
         cotangents: Sequence[Tensor | None] | None,
     ) -> tuple[Tensor | None, ...]:
-        """An input that was not saved has no bearing on these derivatives."""
+        """Runs `operation.push`. Zeros stand for inputs that were not saved, which have no bearing on the result."""
         pairs = zip(inputs, layouts, strict=True)
         filled = [self.empty(*layout).zero_() if tensor is None else tensor for tensor, layout in pairs]
         of_outputs, of_gradients = self.in_step(operation.push, kept, filled, tangents, cotangents)
@@ -154,7 +154,7 @@ class Tensors:
         return tuple(None if values is None else torch.from_numpy(values).to(self.device) for values in found)
 
     def in_step(self, run: Callable[..., Any], *args: Any) -> Any:
-        """On CUDA, Taichi launches on the default stream. If torch does too, nothing has to wait."""
+        """Calls `run` in order with torch's work. On CUDA, nothing waits if both use the default stream."""
         with ONE_AT_A_TIME:
             if self._arch.is_cpu:
                 return run(self, *args)
@@ -189,5 +189,5 @@ def is_traced(values: Sequence[Tensor | None]) -> bool:
 
 
 def new_seed() -> Tensor:
-    """From torch's generator for the CPU, which `manual_seed` sets and activation checkpoints put back."""
+    """A seed from torch's generator for the CPU, which `manual_seed` sets and activation checkpoints put back."""
     return torch.randint(2**32, (), device="cpu")

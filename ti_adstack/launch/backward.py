@@ -24,7 +24,7 @@ _NOT_NATIVE = "Taichi's own adjoint cannot be given the old values. Write the re
 
 
 class AdjointStats(NamedTuple):
-    """What the report says of a kernel."""
+    """What the report says of one launch of an adjoint."""
 
     instance: Instance
     case: Case
@@ -39,6 +39,8 @@ NoteStats = Callable[[AdjointStats], None]
 
 
 class Backward:
+    """The adjoint of a launch, with its stacks sized."""
+
     def __init__(self, launch: Launch, forward: Forward, budget: int) -> None:
         """`budget` is for the stacks. Where they cannot meet it, `stack_bytes` is the least that would do."""
         self.launch, self._choice, self._budget = launch, forward.choice, budget
@@ -103,7 +105,7 @@ class Backward:
         return self.sizing.run.command(bindings, clock)[0]
 
     def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> None:
-        """Only now is memory as the adjoint will find it."""
+        """Counts the trips that depend on data, sizes the stacks for them, and runs the adjoint."""
         assert self.sizing
         sized = sizing.from_counts(self.sizing, self.launch.case.numbers, bindings, self._budget)
         self._require_fit(sized)
@@ -111,7 +113,7 @@ class Backward:
         sized.run.command(bindings, self.launch.instance.backward_clock)[0]()
 
     def _require_fit(self, sized: Sizing) -> None:
-        """Only a budget that the user gave is a hard one."""
+        """Refuses stacks that pass the user's budget. The default budget is soft."""
         limit = self.launch.instance.options.memory_budget
         if limit is not None and sized.total > limit:
             raise sizing.refusal(sized, limit, sized.total)
@@ -135,7 +137,7 @@ class Backward:
             instance.warn(reason, model.foreign.where, "Pass strategy='native' to say that this is meant.")
 
     def _run_native(self) -> None:
-        """Taichi's adjoint repeats the kernel's writes to whatever has no gradient."""
+        """Runs Taichi's adjoint, and undoes the writes that it repeats to whatever has no gradient."""
         assert self._native
         kept = save_written(self.launch, self.launch.instance.native_adjoint(self.launch.case.model).rewritten)
         self._native()

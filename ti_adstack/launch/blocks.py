@@ -31,7 +31,7 @@ def too_dense(what: str, where: Location | None) -> LimitError:
 
 
 class BlockRunnables:
-    """Of one kernel, and one choice of the buffers that hold variables."""
+    """The three programs of one kernel, for one choice of the buffers that hold variables."""
 
     def __init__(self, model: Model, moving: frozenset[Buffer], followed: frozenset[Buffer]) -> None:
         self._model, self.programs = model, BlockPrograms(Blocks(model.program, moving, followed))
@@ -58,7 +58,10 @@ class BlockRunnables:
 
 
 class BlockRuns(NamedTuple):
-    """Those of one block. Each array has a row for each run, and the outputs are numbered in the same order."""
+    """What the runs of one block wrote out.
+
+    Each array has a row for each run, and outputs are numbered in that order.
+    """
 
     table: Table
     first_variable: int
@@ -74,12 +77,16 @@ class BlockRuns(NamedTuple):
 
 
 class HolderTable(NamedTuple):
+    """For each element in some windows, the number of the variable that it holds."""
+
     cells: np.ndarray
     first_sum: int
     windows: Mapping[Buffer, tuple[int, Box]]  # the first cell, and the box
 
 
 class BlockLaunch:
+    """Runs a launch's block programs. For each, memory must be as the launch found it, and is left in any state."""
+
     def __init__(self, launch: Launch, moving: frozenset[Buffer], followed: frozenset[Buffer]) -> None:
         self.launch, model = launch, launch.case.model
         with launch.instance.analysing():
@@ -89,7 +96,7 @@ class BlockLaunch:
         self._starts = self._ends = np.zeros((len(self.tables), CHUNKS), np.int64)
 
     def count(self) -> None:
-        """Here and below, memory must be as the launch found it, and is left in any state."""
+        """Counts how often each block runs, which sizes the tables."""
         if not self.tables:
             return
         counts = self._run("counting", {table.rows: 1 for table in self.tables}, self._arrays({}))
@@ -103,7 +110,7 @@ class BlockLaunch:
                 raise too_dense(f"this runs {runs:,} times on {elements:,} elements", self._where(table))
 
     def write_slopes(self, holders: HolderTable, first_variable: int) -> int:
-        """It gives the number of the next variable."""
+        """Fills `runs` with each block's first derivatives. Returns the number of the next variable."""
         numbers: dict[Any, int] = {FIRST_SUM: holders.first_sum, HOLDERS.shape[0]: len(holders.cells), **self._rows}
         for buffer, window in self.programs.windows.items():
             numbers[window.first], box = holders.windows[buffer]
@@ -129,7 +136,7 @@ class BlockLaunch:
             return any(len(runs.inputs) and runs.table.gradient.mask.any() for runs in self.runs)
 
     def write_curvatures(self, weights: list[np.ndarray]) -> list[np.ndarray]:
-        """What it gives is good until the next call for the same kernel, which reuses the memory."""
+        """The weighted second derivatives of each block. The next call for the same kernel overwrites them."""
         numbers, compiled = self._rows, self.compiled
         if compiled.room[0] != numbers:
             compiled.room = {}, {}
@@ -154,7 +161,7 @@ class BlockLaunch:
             raise OverwriteError(reason, self.launch.instance.where, "Look for a race, with check_races=True.")
 
     def _run(self, role: str, numbers: dict[Any, int], arrays: dict[Buffer, Span]) -> np.ndarray:
-        """It gives the cursors."""
+        """Runs one of the three programs, and returns the row at which each chunk stopped."""
         launch, cursors = self.launch, self._view(arrays, self.programs.cursors, {})
         cursors[:] = self._starts
         with launch.instance.analysing():
@@ -169,7 +176,7 @@ class BlockLaunch:
 
     @staticmethod
     def _view(arrays: Mapping[Buffer, Span], buffer: Buffer, numbers: Mapping[Any, int]) -> np.ndarray:
-        """With its later axes as one."""
+        """A buffer as a numpy matrix, with its later axes as one."""
         owner, _, offset = arrays[buffer]
         rows, *rest = (n.value if isinstance(n, Const) else numbers[n] for n in buffer.shape)
         return owner[offset : offset + rows * math.prod(rest)].reshape(rows, math.prod(rest))

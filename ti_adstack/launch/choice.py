@@ -16,12 +16,14 @@ _EXACT = frozenset({Operator.SELECT, Operator.CAST, Operator.DETACH, Operator.NE
 
 
 class Choice(NamedTuple):
+    """Who compiles a forward pass, with the reason that the report gives."""
+
     is_ours: bool
     reason: str
 
 
 def choose_unanalysed(instance: Instance, program_has_gradients: bool) -> Choice | None:
-    """Outside a Tape. None if only the kernel's model can tell."""
+    """The choice for a call outside a Tape, where no analysis is needed to make it. Otherwise None."""
     options = instance.options
     if not instance.is_ours:
         return Choice(False, "its gradient is Taichi's own")

@@ -33,7 +33,7 @@ def derive(launch: Launch, instance: DerivedInstance) -> Launch:
 
 
 def array_at(launch: Launch, home: Home, views: Views) -> Array | None:
-    """None for a field."""
+    """The array argument, or its twin, that `home` names. None for a field."""
     array = launch.array_of(home.buffer)
     return views.twins.array(array, home.layer) if array and home.layer else array
 

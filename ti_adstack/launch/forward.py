@@ -22,7 +22,7 @@ from ti_adstack.passes.transforms.records import FIRST_RUN
 
 
 class Forward:
-    """One way to run a launch. It holds no reference to the launch, which keeps it."""
+    """The forward pass of a launch, on a Tape or off one. It holds no reference to the launch, which keeps it."""
 
     def __init__(self, launch: Launch, is_taped: bool, keeps_records: bool = True) -> None:
         """`is_taped` promises that an adjoint of ours will find memory as the launch's case asks."""
@@ -52,6 +52,7 @@ class Forward:
         return self._result[0]
 
     def log_plan(self, launch: Launch, parts: Sequence[Part]) -> LogPlan:
+        """How this pass would save the old values of `parts`."""
         key = tuple([part[:2] for part in parts])
         if key not in self._plans:
             if len(self._plans) >= 8:
@@ -62,17 +63,20 @@ class Forward:
         return self._plans[key]
 
     def command(self, launch: Launch) -> Command:
-        """For one that saves nothing and is not recording."""
+        """The command of a pass that saves nothing and is not recording. It is made once."""
         if self._plain is None:
             self._plain = self.once(launch)
         return self._plain
 
     def once(self, launch: Launch) -> Command:
-        """The same, but it is not kept, and so neither are the launch's arrays."""
+        """As `command`, but it is not kept, and so neither are the launch's arrays."""
         return self._command(launch, (), None, is_replay=False)[0]
 
     def saving(self, launch: Launch, parts: Sequence[Part], heap: Heap, is_replay: bool) -> tuple[Command, list[Copy]]:
-        """For one that is not recording. It leaves the old values of `parts` in the copies, after their own `save`."""
+        """The command of a pass that is not recording, and the copies for the old values of `parts`.
+
+        The caller runs each copy's `save` first.
+        """
         if parts or (is_replay and (launch.instance.is_validated or launch.case.model.prints)):
             return self._command(launch, parts, heap, is_replay)
         return self.command(launch), []
@@ -80,7 +84,7 @@ class Forward:
     def recorder(
         self, launch: Launch, parts: Sequence[Part], heap: Heap | None
     ) -> tuple["RecordingForward", list[Copy]]:
-        """The same, for one that is recording."""
+        """As `saving`, for a pass that draws or records."""
         runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
         return RecordingForward(launch, self, runnable, bindings, numbers), copies
 

@@ -15,10 +15,10 @@ from ti_adstack.memory.parts import Touches
 
 
 class Launch:
-    """It is made once for each set of arguments, and holds them only as numbers and addresses.
+    """A kernel with one set of arguments, held as numbers and addresses.
 
-    A lasting one only borrows the memory of its numpy arrays, so whoever runs it must hold them. Any other keeps its
-    numpy arrays and tensors alive, and serves one call only.
+    A lasting launch is kept for later calls. It only borrows the memory of its numpy arrays, so whoever runs it must
+    hold them. Any other keeps its numpy arrays and tensors alive, and serves one call only.
     """
 
     __slots__ = (
@@ -68,7 +68,7 @@ class Launch:
         return self.derived["replayed"]
 
     def with_scalar_gradients(self, scalars: ScalarGradients) -> "Launch":
-        """The same launch, whose adjoint exchanges the gradients of these through its `scalars`."""
+        """The form of this launch in which these float arguments and results have gradients."""
         if scalars not in self.derived:
             twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
             twin.case, twin.derived, twin.untaped = model.case(self.bindings), {}, None
@@ -78,6 +78,7 @@ class Launch:
         return self.derived[scalars]
 
     def touches(self, stores: Stores, with_needs: bool) -> Touches:
+        """The parts that it reads and writes, and `with_needs` also those that its adjoint reads."""
         if not self.arrays:
             return self.case.remember(("touches", with_needs), self._locate, stores, with_needs)
         if ("touches", with_needs) not in self.derived:
@@ -85,6 +86,7 @@ class Launch:
         return self.derived["touches", with_needs]
 
     def array_of(self, buffer: Buffer) -> arrays.Array | None:
+        """The array behind an array argument or its gradient. None for any other buffer."""
         if buffer.space is not Space.ARRAY:
             return None
         if buffer in self.arrays:

@@ -38,6 +38,8 @@ class _TrailUse(NamedTuple):
 
 
 class LogPlan:
+    """For each part that a launch must save: a slab, a trail, or a copy beforehand."""
+
     def __init__(self, launch: Launch, parts: Sequence[Part], saving: Saving | None, with_slabs: bool) -> None:
         """With no `saving`, the forward pass is Taichi's, and every part is copied."""
         self._launch, self._saving = launch, saving

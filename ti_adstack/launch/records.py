@@ -20,7 +20,7 @@ TripRoom = dict[Value, int]  # for each loop counter, how many trips a record ho
 
 
 class Seeds:
-    """A stream that `ti.init(random_seed=...)` decides."""
+    """The seeds of successive launches that draw. `ti.init(random_seed=...)` decides them."""
 
     def __init__(self, random_seed: int) -> None:
         self._seed, self._launches = random_seed % 2**32, itertools.count()
@@ -31,6 +31,8 @@ class Seeds:
 
 
 class Recorded(NamedTuple):
+    """The seeds and the records of one run."""
+
     seeds: dict[Param, int]
     bindings: dict[Any, Any]  # the capacities and spans of the records; empty once they are dropped
     sizes: dict[Buffer, int]  # in bytes
@@ -55,7 +57,7 @@ def most_room(derivative: Derivative, case: Case) -> TripRoom:
 
 
 def likely_room(derivative: Derivative, case: Case) -> TripRoom:
-    """A loop that depends on data is taken to run about as long as it last did."""
+    """The trips to allocate records for. A loop that depends on data is taken to run about as long as it last did."""
     room = most_room(derivative, case)
     for counter in derivative.records.tally.positions:
         room[counter] = min(room[counter], derivative.recorded_trips.get(counter, _FIRST_GUESS))

@@ -12,7 +12,7 @@ from ti_adstack.memory.spans import Layout, zeros_on_host
 
 
 class ScalarMemory:
-    """Call `seed`, run the launch's adjoint, and call `take`. It is on the host, whatever the device."""
+    """The cells of one launch, on the host whatever the device. Call `seed`, run the adjoint, and call `take`."""
 
     def __init__(self, model: Model, scalars: ScalarGradients, numbers: Mapping[Any, Any]) -> None:
         self.scalars = scalars
@@ -30,7 +30,7 @@ class ScalarMemory:
                 cell[0] = numbers[param]
 
     def seed(self, gradients: Sequence[float]) -> None:
-        """One for each float that the kernel returns, in order, with vectors, matrices and structs flattened."""
+        """Sets the gradient of each float that the kernel returns, with vectors, matrices and structs flattened."""
         for cell, gradient in zip(self._seeds, gradients, strict=True):
             cell[0] = gradient
 
@@ -39,7 +39,7 @@ class ScalarMemory:
             self._seeds[position] += gradient
 
     def clear(self) -> None:
-        """Of what a backward pass that raised may have left."""
+        """Zeroes the gradients, since a backward pass that raised may have left some."""
         for cell in (*self._seeds, *self._gradients):
             cell[0] = 0
 

@@ -49,7 +49,7 @@ class DenseMemory:
             self._offsets.append(np.sum(terms, axis=0) if len(digits) > 1 else None)
 
     def copy(self, direction: Direction, box: Box, packed: Span | None) -> Command:
-        """`packed` holds the elements of the box in row-major order."""
+        """The command that saves, restores or clears a box. `packed` holds its elements in row-major order."""
         if not has_machine_code():
             return functools.partial(self._copy_with_numpy, direction, box, packed)
         code, pool = _library()
@@ -73,7 +73,10 @@ class DenseMemory:
         return NativeCommand(words, (self, packed))
 
     def scatter(self, values: Span, indices: Span, count: int) -> Command:
-        """`indices` has a row for each value, whose first entry is negative if there is no value."""
+        """The command that writes values to scattered elements.
+
+        `indices` has a row for each value, whose first entry is negative if there is no value.
+        """
         if not has_machine_code():
             return functools.partial(self._scatter_with_numpy, values, indices, count)
         words = array("Q", [_library()[0]["adstack_scatter"], 0, 0, self._size, self._address, values.address])
@@ -113,7 +116,7 @@ class DenseMemory:
 
 
 def _view(address: int, size: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-    """Of integers, which keep every bit of whatever the elements are."""
+    """A numpy view of raw memory as integers, which keep every bit of whatever the elements are."""
     first = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"i{size}")
     return np.lib.stride_tricks.as_strided(first, shape, strides)
 

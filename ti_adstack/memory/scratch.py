@@ -7,7 +7,7 @@ from ti_adstack.memory.spans import Allocate, Group, Layout, Span
 
 
 class Scratch:
-    """Commands run one after another, so they all use the same memory for their stacks and private copies."""
+    """The one block for stacks and private copies, which all commands share since they run one after another."""
 
     def __init__(self, allocate: Allocate, allocate_zeros: Allocate) -> None:
         self.allocate, self.allocate_zeros = allocate, allocate_zeros  # on the device
@@ -16,7 +16,7 @@ class Scratch:
         self._sizes: dict[Group, int] = {}
 
     def provide(self, layout: Layout) -> dict[Buffer, Span]:
-        """Older commands keep the memory that they were given. Doubling bounds the sum of it."""
+        """Places a layout, in a larger block if need be. Older commands keep theirs, and doubling bounds the sum."""
         for group, count in layout.sizes.items():
             if count > (size := self._sizes.get(group, 0)):
                 size = min(max(count, 2 * size), limits.MAX_SCRATCH_ELEMENTS)

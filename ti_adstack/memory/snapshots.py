@@ -18,13 +18,13 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        """Once its copies have been saved."""
+        """Its size, which is known once its copies have been saved."""
         self._nbytes += sum(copy.room.nbytes for copy in self.copies[self._counted :])
         self._counted = len(self.copies)
         return self._nbytes
 
     def extend(self, store: Store, box: Box) -> list[Copy]:
-        """The copies that this adds, which are still to be saved."""
+        """Makes copies for whatever of the box it lacks, and returns them. Their `save` is still to be run."""
         first = len(self.copies)
         for piece in self.covered.missing(store, store.whole if store.is_structure else box):
             self._keep(store.copy(piece, self._heap))
@@ -39,6 +39,7 @@ class Snapshot:
             copy.save()
 
     def absorb(self, later: "Snapshot") -> None:
+        """Takes over the copies of a later snapshot, where it has none of its own."""
         for copy in later.copies:
             if self.covered.missing(copy.store, copy.box):
                 self._keep(copy)

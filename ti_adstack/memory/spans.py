@@ -34,7 +34,7 @@ Group = tuple[Space, Type]
 
 
 def group_of(buffer: Buffer) -> Group:
-    """Buffers of our own in one group are stretches of one flat array, so that a kernel takes few arguments."""
+    """The flat array of which a buffer of our own is a stretch. Sharing those keeps a kernel's arguments few."""
     space = Space.SCRATCH if buffer.space is Space.STACK else buffer.space
     return space, BY_NAME["i8"] if buffer.type is BOOL else buffer.type
 
@@ -68,7 +68,7 @@ def out_of_memory(size: int) -> BudgetError:
 
 
 class Layout:
-    """Buffers end to end, group by group."""
+    """The offsets of some buffers of our own, laid end to end in one array for each group."""
 
     def __init__(self, counts: Mapping[Buffer, int], where: Location) -> None:
         self.sizes: dict[Group, int] = defaultdict(int)

@@ -25,7 +25,7 @@ class Store(abc.ABC):
 
     @property
     def inside(self) -> Sequence["Store"]:
-        """Of a structure: the fields and gradients in its cells."""
+        """The fields and gradients in the cells of a structure. Any other store has none."""
         return ()
 
     @property
@@ -47,7 +47,7 @@ class Store(abc.ABC):
 
     @property
     def restores_elements(self) -> bool:
-        """Whether at least `restore_elements` does."""
+        """Whether `restore_elements` serves, even if `restore_box` does not."""
         return self.restores_from_spans
 
     def effort(self, box: Box) -> int:
@@ -56,11 +56,14 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def restore_box(self, box: Box, values: Span) -> Command:
-        """`values` is row-major."""
+        """The command that puts row-major `values` back into a box."""
 
     @abc.abstractmethod
     def restore_elements(self, values: Span, indices: Span, count: int) -> Command:
-        """`indices` has a row for each value, whose first entry is negative if there is no value."""
+        """The command that puts scattered values back.
+
+        `indices` has a row for each value, whose first entry is negative if there is no value.
+        """
 
     def save(self, box: Box) -> "Copy":
         """A copy of what a box holds now."""
@@ -75,6 +78,8 @@ class Sized(Protocol):
 
 
 class Room(NamedTuple):
+    """The memory behind a copy: its size, and the leases that keep it."""
+
     nbytes: int
     leases: Any
 
@@ -90,13 +95,15 @@ class Copy(NamedTuple):
 
     @property
     def follows_data(self) -> bool:
-        """Whether its size does."""
+        """Whether its size depends on which cells are active."""
         return self.store.is_sparse and isinstance(self.room, LateRoom)
 
 
 class Saved(Sized, Protocol):
+    """Values that a `LateRoom` has saved."""
+
     def restore(self) -> None:
-        """May be called any number of times."""
+        """Puts them back. It may be called any number of times."""
 
 
 class LateRoom:
@@ -119,7 +126,7 @@ class LateRoom:
 
 
 def restoring(copies: Iterable[Copy]) -> list[Command]:
-    """In order, but cells come back before the values in them."""
+    """The commands that put copies back, in order, except that cells come before the values in them."""
     ordered = sorted(copies, key=lambda copy: not copy.store.is_structure)
     return [copy.restore for copy in ordered if not copy.store.is_destroyed]
 

@@ -18,7 +18,7 @@ from ti_adstack.session.relevance import matters_now
 
 
 def forward_command(launch: Launch, registry: Registry, log: Log) -> Command:
-    """It returns what the kernel returns."""
+    """The command that runs a launch outside a Tape, and returns the kernel's result."""
     forward = Forward.of(launch, is_taped=False)
     if forward.is_recording:
         log.note_forward(launch.instance, forward.choice)
@@ -52,6 +52,7 @@ def _matters(registry: Registry, launch: Launch, buffer: Buffer) -> bool:
 
 
 def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_under_tape: bool) -> None:
+    """Carries out `kernel.grad()`: checks that memory is still fit for the adjoint, and runs it."""
     instance, recorded = launch.instance, NOTHING
     if launch.case.resolution.overlaps and not launch.case.model.is_native:
         still_overwritten = functools.partial(registry.events.still_overwritten, launch, args)

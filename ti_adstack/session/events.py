@@ -34,7 +34,7 @@ class Events(deque[tuple[Any, Any]]):
         return None if launch.instance.has_run and (not is_own_argument or len(self) == self.maxlen) else False
 
     def may_have_written(self, store: HostStore, since: object) -> bool:
-        """`since` is the source of an earlier event."""
+        """Whether anything may have written to the store after the event whose source is `since`."""
         array, buffer = store.array, store.buffer
         for source, ids in list(self)[::-1]:
             if source is since:
@@ -46,7 +46,7 @@ class Events(deque[tuple[Any, Any]]):
         return True
 
     def leave_cells_alone(self, since: object) -> bool:
-        """Whether nothing has happened but writes from Python to dense memory."""
+        """Whether no sparse cell can have been activated or freed after the event whose source is `since`."""
         for source, _ in list(self)[::-1]:
             if not (isinstance(source, int) or (isinstance(source, Buffer) and not source.container)):
                 return source is since

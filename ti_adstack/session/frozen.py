@@ -25,7 +25,7 @@ _MOST_EVENTS = 256
 
 @dataclasses.dataclass
 class _Known:
-    """Of the calls with one key."""
+    """What is known of the calls with one set of arguments."""
 
     script: Script
     result: Any
@@ -35,6 +35,8 @@ class _Known:
 
 
 class Frozen:
+    """What `freeze` returns."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._known: OrderedDict[Hashable, _Known] = OrderedDict()
@@ -45,7 +47,7 @@ class Frozen:
         self._attribute = f"_frozen_{name}"
 
     def __get__(self, owner: Any, kind: type | None = None) -> "Frozen":
-        """As a method. What is known of an object's calls lives as long as the object does."""
+        """Binds it as a method. What is known of an object's calls lives as long as the object does."""
         if owner is None:
             return self
         if self._attribute not in vars(owner):

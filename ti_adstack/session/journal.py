@@ -29,7 +29,10 @@ _has_external = operator.attrgetter("has_external")
 
 
 class Journal:
-    """One serves every round of the same `with` block, so that the commands which refer to it can be run again."""
+    """The link between one `with ti.ad.Tape` block and our `Tape`.
+
+    One serves every round of the block, so that the commands which refer to it can be run again.
+    """
 
     def __init__(
         self, options: Options, registry: Registry, log: Log, where: Location | None, tape: Tape | None = None
@@ -41,7 +44,7 @@ class Journal:
         self.begin(None)
 
     def begin(self, host_tape: Any) -> None:
-        """With None, it lets go of all that the last round held."""
+        """Starts a round of this `ti.ad.Tape`. With None, it only lets go of all that the last round held."""
         self.host_tape, self.stores = host_tape, Stores(self._registry.device, self._registry.stores)
         self.tape.end()
         self.tape.begin()
@@ -59,7 +62,7 @@ class Journal:
     # The way up
 
     def launch(self, launch: Launch, in_block: bool, is_among_calls: bool = True, args: tuple = ()) -> Any:
-        """A launch in a `grad_replaced` or `no_grad` block has no adjoint of ours."""
+        """Runs a launch as the next step, and returns the kernel's result. One in a block has no adjoint of ours."""
         is_differentiated, calls = launch.instance.is_ours and not in_block, len(self._calls)
         if calls - is_among_calls > self._known_calls:
             self.catch_up(calls - (is_among_calls or in_block))
@@ -77,7 +80,10 @@ class Journal:
             raise
 
     def launch_all(self, launches: list[Launch], in_block: bool) -> None:
-        """They are ours to differentiate, are not among Taichi's calls, and have their arrays kept alive."""
+        """Runs a frozen function's launches as the next steps.
+
+        They are ours to differentiate, are not among Taichi's calls, and have their arrays kept alive by the caller.
+        """
         self.catch_up(len(self._calls) - in_block)
         self._frozen_launches += len(launches)
         try:
@@ -90,7 +96,10 @@ class Journal:
             self.launch(launch, in_block, is_among_calls=False)
 
     def launch_unknown(self, run: Callable[[], Any], in_block: bool, failure: AdstackError | None) -> Any:
-        """Something that cannot be analysed may write to anything. It is the last of Taichi's calls, or inside that."""
+        """Runs a call that cannot be analysed, as a step that may write to anything.
+
+        It is the last of Taichi's calls, or inside that.
+        """
         self.catch_up(len(self._calls) - 1)
         self.failure, returned = self.failure or failure, []
         everything = [(store, store.whole, None) for store in self.python.usage.stores()]
@@ -100,11 +109,12 @@ class Journal:
         return returned[0]
 
     def keep_arrays(self, launches: list[Launch]) -> None:
+        """Keeps the arrays of these launches, and their gradients, alive until the round ends."""
         owners = (array.owner for launch in launches for array in launch.arrays.values())
         self._arrays += [(owner, getattr(owner, "grad", None)) for owner in owners]
 
     def put(self, key: Hashable, make: Callable[[], Step], in_block: bool) -> None:
-        """A step that is not among Taichi's calls."""
+        """Runs a step that is not among Taichi's calls. `make` builds it, unless the last round had `key` here."""
         self.catch_up(len(self._calls) - in_block)
         try:
             if key is None or not self.tape.follow(key):
@@ -158,7 +168,10 @@ class Journal:
     # Trees that are destroyed
 
     def look_for_lost_fields(self, in_block: bool) -> None:
-        """A tree is about to be destroyed, or has been. A block may do that to its own temporaries, as solvers do."""
+        """Deals with steps that used a tree which is being destroyed, or has been.
+
+        A block may do that to its own temporaries, as solvers do. If an adjoint needs the tree, the Tape has failed.
+        """
         lost = {store for store in self.python.usage.stores() if store.is_destroyed} - self._lost
         if not lost or self.is_descending:
             return
@@ -187,7 +200,7 @@ class Journal:
         )
 
     def check_since_closed(self) -> None:
-        """Nothing was saved between the end of the `with` block and `tape.grad()`."""
+        """Warns if a value that the gradient needs may have changed between the `with` block and `tape.grad()`."""
         self.look_for_lost_fields(in_block=False)
         needed = {part[0] for step in self.tape.steps for parts in step.touches[2:] for part in parts}
         for store in needed:
@@ -220,7 +233,7 @@ class Journal:
         return functools.partial(self._descend, backward, gradients), summary
 
     def note_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:
-        """Python writes an element, or the whole, in a `grad_for` function."""
+        """Notes that a `grad_for` function wrote an element or a whole store, so that the way down keeps it."""
         if self.written_by_call is not None and (store := self.stores.get(key)):
             self.written_by_call.append((store, store.whole if index is None else store.element(index), None))
 
@@ -241,7 +254,7 @@ class Journal:
         self.python.after_descent()
 
     def _call_back(self, position: int, with_records: list[LaunchStep]) -> None:
-        """Taichi's own adjoints and the user's `grad_for` functions. What those write stays."""
+        """Runs Taichi's own adjoint, or the user's `grad_for` function, of one call. What that writes stays."""
         function, args = self._calls[position]
         if hasattr(function, "grad"):
             self._registry.pending.make_latest([(step.launch, step.recorded) for step in with_records])

@@ -73,7 +73,7 @@ class Put(NamedTuple):
 
 
 class Effects(NamedTuple):
-    """Of some launches: their entries for the backlog, and the keys of the arrays that they write."""
+    """What some launches add to the backlog, and the keys of the arrays that they write."""
 
     entries: tuple[Launched | Put, ...]
     written: tuple[Hashable, ...]

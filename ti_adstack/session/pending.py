@@ -24,6 +24,8 @@ class _PendingRun:
 
 
 class Pending:
+    """The latest runs of each kernel that left draws or records, by their arguments."""
+
     def __init__(self) -> None:
         self._runs: dict[Instance, OrderedDict[Hashable, _PendingRun]] = defaultdict(OrderedDict)
         self._differentiated: set[Instance] = set()
@@ -47,7 +49,7 @@ class Pending:
             runs.popitem(last=False)
 
     def make_latest(self, runs: list[tuple[Launch, Recorded]]) -> None:
-        """So that the `grad` calls of a `grad_for` function meet the launches of its own block."""
+        """Makes these runs the latest, so that the `grad` calls of a `grad_for` meet its own block's launches."""
         for launch, _ in runs:
             self._differentiated.add(launch.instance)
             self._runs[launch.instance].pop(_arguments(launch), None)
@@ -56,7 +58,7 @@ class Pending:
                 self.keep(launch, recorded)
 
     def take(self, launch: Launch) -> tuple[Launch, Recorded]:
-        """Of the last run with the same arguments, with the launch in the form in which it ran."""
+        """The records of the last run with the same arguments, and the launch in the form in which it ran."""
         instance = launch.instance
         run, allowance = self._runs[instance].get(_arguments(launch)), self.allowance(instance)
         self._differentiated.add(instance)

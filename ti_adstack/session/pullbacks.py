@@ -34,7 +34,7 @@ _MOST_SPARES, _MOST_EXTENTS = 1024, 4
 
 
 class _RewindableTape(Tape):
-    """`start` holds the values that the round has read and then overwritten."""
+    """A Tape that can put memory back as the round found it. `start` holds what it read and then overwrote."""
 
     def __init__(self, budget: int, is_hard: bool, allocate: Allocate) -> None:
         super().__init__(budget, is_hard, allocate)
@@ -70,6 +70,8 @@ class _RewindableTape(Tape):
 
 
 class _SavedParts(NamedTuple):
+    """The two commands that save some parts and restore them."""
+
     save: Command
     restore: Command
     nbytes: int
@@ -124,7 +126,10 @@ def _clearing(store: Any, box: Box) -> Command:
 
 
 class _TapedRun:
-    """It serves one pullback at a time. The next one reuses its commands and its memory, if it launches the same."""
+    """A Tape and its journal, which serve one pullback at a time.
+
+    The next pullback reuses the commands and the memory, if it launches the same.
+    """
 
     def __init__(self, options: Options, registry: Registry) -> None:
         self.tape = _RewindableTape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
@@ -163,7 +168,10 @@ class _TapedRun:
 
 
 class Pullbacks:
-    """Of one function, whose inputs and outputs are fields and ndarrays. It lasts as long as their addresses do."""
+    """Makes the pullbacks of one function, whose inputs and outputs are fields and ndarrays.
+
+    It lasts as long as their addresses do.
+    """
 
     def __init__(self, name: str, inputs: Sequence[HostStore], outputs: Sequence[HostStore]) -> None:
         self.name, self.inputs, self.outputs, self.sandbox = name, inputs, outputs, Sandbox(name)
@@ -171,7 +179,7 @@ class Pullbacks:
         self._extents: dict[tuple, _Extent] = {}
 
     def vjp(self, function: Callable[[], Any], seed: Callable[[], int]) -> "Pullback":
-        """Runs `function`, which leaves the fields as it would without us."""
+        """Runs `function`, which leaves the fields as it would without us, and returns its pullback."""
         seed = functools.cache(seed)
         with self.sandbox.entered(seed):
             while self._spares and self._spares[0].log is not dispatcher.log:
@@ -189,6 +197,7 @@ class Pullbacks:
         return Pullback(self, recorder, function, seed)
 
     def take_back(self, recorder: _TapedRun) -> None:
+        """Keeps the run of a dead pullback as a spare, within the budget."""
         recorder.journal.begin(None)
         self._spares.append(recorder)
         most = min(self.sandbox.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
@@ -208,7 +217,10 @@ class Pullbacks:
 
 
 class Pullback:
-    """Many may be alive at once, and each may be called many times, whatever has become of the fields."""
+    """The backward pass of one run.
+
+    Many may be alive at once, and each may be called many times, whatever has become of the fields.
+    """
 
     def __init__(
         self, owner: Pullbacks, recorder: _TapedRun, function: Callable[[], Any], seed: Callable[[], int]
@@ -242,7 +254,7 @@ class Pullback:
 
     @contextlib.contextmanager
     def rewound(self, agrees: Callable[[], Any]) -> Iterator[tuple[Callable[[], Any], Callable[[], bool]]]:
-        """Memory and draws are as the function found them. It gives the function, and what `agrees()` returned."""
+        """Runs a block with memory and draws as the function found them. Yields the function, and `agrees()`."""
         with self._swapped_in():
             still_agrees = agrees()
             run_each(self._recorder.tape.start.restoring())

@@ -25,7 +25,7 @@ _MOST_RECENT = 64
 
 
 class KnownLaunches:
-    """Those of one kernel, by their arguments."""
+    """The launches of one kernel, by their arguments. The fast path looks here."""
 
     def __init__(self, kernel: Any) -> None:
         self.key = arguments.key_function(kernel)
@@ -42,7 +42,7 @@ class KnownLaunches:
 
 
 class Registry:
-    """It lasts until `ti.init` or `ti.reset`, so nothing in it can hold a stale address."""
+    """All that is known of one Taichi program. It ends at `ti.init` or `ti.reset`, so it holds no stale address."""
 
     def __init__(self) -> None:
         state.share_cores()
@@ -60,7 +60,7 @@ class Registry:
         self.forget_launches()
 
     def forget_launches(self) -> None:
-        """With all that was made of them."""
+        """Drops every launch, and all that was made of them."""
         self.launches: dict[Any, KnownLaunches] = {}  # by kernel
         self.unanalysed: dict[Instance, bool] = {}  # whether, outside a Tape, it is left to Taichi without a look
         self.stagings: dict[Instance, Staging] = {}

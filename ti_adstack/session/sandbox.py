@@ -24,7 +24,7 @@ class _LazySeeds(Seeds):
 
 
 class Sandbox:
-    """It shares the user's memory, and has kernels and launches of its own, with or without `install()`."""
+    """A registry of its own over the user's memory, for a bridge. It works with or without `install()`."""
 
     def __init__(self, name: str) -> None:
         dispatcher.attach()
@@ -38,7 +38,10 @@ class Sandbox:
 
     @property
     def is_current(self) -> bool:
-        """If not, it still serves the backward passes of earlier calls."""
+        """Whether the options and kernels are unchanged.
+
+        If not, it serves only the backward passes of earlier calls.
+        """
         return dispatcher.registry.launches is self._launches and dispatcher.installed == self._installed
 
     @contextlib.contextmanager
@@ -61,7 +64,7 @@ def require_nothing_open(name: str) -> None:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For the caller's own reads and writes, which neither a Tape nor a mode is to follow."""
+    """Hides a block's reads and writes from the open Tape and mode."""
     mode, dispatcher.mode = dispatcher.mode, None
     try:
         with kernels.unobserved():

@@ -69,6 +69,8 @@ def argument_key(value: Any) -> Hashable:
 
 
 class Script:
+    """The actions of one run of a frozen function, in order."""
+
     def __init__(self, name: str, earlier: "Script | None", variables: Variables) -> None:
         """It raises at the first thing that it sees done otherwise than in the `earlier` run."""
         self.name, self._earlier, self._variables = name, earlier, variables

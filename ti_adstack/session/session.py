@@ -22,6 +22,8 @@ from ti_adstack.session.scripts import Script
 
 
 class Session(abc.ABC):
+    """The state that the hooks share: the options, the registry, and whichever Tape, mode or script is open."""
+
     def __init__(self) -> None:
         self.installed: dict[str, Any] | None = None  # the options of `install`
         self.log = Log()
@@ -50,7 +52,7 @@ class Session(abc.ABC):
                 attach(self._patches)
 
     def detach(self) -> None:
-        """An open Tape is seen through to its end first."""
+        """Takes the hooks out, or notes that this is to be done once the open Tape has ended."""
         has_floats = hasattr(state.runtime().target_tape, "adstack_floats")
         self._detach_after_tape = self._journal is not None or self.mode is not None or has_floats
         if not self._detach_after_tape:
@@ -68,7 +70,7 @@ class Session(abc.ABC):
 
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:
-        """As if installed. What runs meanwhile leaves no mark on the user's random draws, records or report.
+        """Runs a block as if installed, but with no mark on the user's random draws, records or report.
 
         Every call takes Taichi's general path, where an observer can see it.
         """
@@ -85,7 +87,7 @@ class Session(abc.ABC):
 
     @contextlib.contextmanager
     def lent_to(self, registry: Registry, options: dict[str, Any]) -> Iterator[None]:
-        """As if installed with these options, for a caller that keeps its own kernels and launches."""
+        """Runs a block as if installed with these options, on a registry that the caller keeps."""
         self.attach()
         users, installed = self.registry, self.installed
         self._registry, self.installed, self.is_lent, launches = registry, options, True, registry.launches
@@ -98,6 +100,7 @@ class Session(abc.ABC):
 
     @contextlib.contextmanager
     def following(self, journal: Journal) -> Iterator[None]:
+        """Makes `journal` the current one for the length of a block."""
         outer, self._journal = self._journal, journal
         try:
             yield
@@ -105,14 +108,14 @@ class Session(abc.ABC):
             self._journal = outer
 
     def forget_options(self, kernel: Any = None) -> None:
-        """Of one kernel, or of all."""
+        """Drops what was compiled under the old options, for one kernel or for all."""
         if self._registry:
             known = self._registry.instances.items()
             self._registry.instances = {key: i for key, i in known if kernel and i and i.kernel is not kernel}
             self._registry.forget_launches()
 
     def forget_kernels(self) -> None:
-        """A tree was destroyed, so that Taichi compiles every kernel anew, or a function has a new derivative."""
+        """Drops every instance and launch, after a tree was destroyed or a function got a new derivative."""
         if self._registry:
             self._registry.instances, self._registry.traces = {}, {}
             self._registry.forget_launches()
@@ -157,11 +160,12 @@ class Session(abc.ABC):
             self.note_gradients()
 
     def note_gradients(self) -> None:
-        """The program has turned out to have some."""
+        """Notes that the program has gradients, so that its kernels are analysed from here on."""
         if not self.registry.has_gradients:
             self.registry.has_gradients, self.registry.unanalysed = True, {}
 
     def instance(self, kernel: Any, compiled: Any) -> Instance | None:
+        """The instance for a kernel that Taichi has compiled. None for an adjoint, or a kernel that we generated."""
         registry = self.registry
         if compiled not in registry.instances:
             options = self.options_for(kernel) if self.differentiates(kernel) else None
@@ -179,7 +183,7 @@ class Session(abc.ABC):
         return instance
 
     def own_instance(self, kernel: Any, args: tuple) -> Instance:
-        """For a caller that runs our adjoint itself, whatever `kernel.grad` does."""
+        """An instance with both passes ours, whatever `kernel.grad` does. The bridges run it themselves."""
         state.config()
         registry, compiled = self.registry, kernels.compiled_for(kernel, args)
         instance = registry.instances.get((compiled, "own"))
@@ -196,7 +200,7 @@ class Session(abc.ABC):
     # Launches
 
     def known_launch(self, kernel: Any, args: tuple) -> Launch | None:
-        """One that can be run with no help from Taichi's general path."""
+        """The launch that an earlier call with these arguments made, if it can skip Taichi's general path."""
         registry, runtime = self._registry, kernel.runtime
         known = registry.launches.get(kernel) if registry and registry.runtime is runtime else None
         if known is None or runtime.fwd_mode_manager or (runtime.target_tape and runtime.target_tape.validation):
@@ -207,6 +211,7 @@ class Session(abc.ABC):
             return None
 
     def launch_of(self, instance: Instance, args: tuple) -> Launch:
+        """The launch for these arguments. It is kept for later calls, unless an argument may change unseen."""
         kernel, registry = instance.kernel, self.registry
         holds_arrays = not registry.borrows_arrays and any(isinstance(arg, np.ndarray) for arg in args)
         if self.is_on_trial or instance.is_validated or holds_arrays:

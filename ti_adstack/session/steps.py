@@ -20,10 +20,13 @@ from ti_adstack.tape.steps import Step
 
 
 def step_key(launch: Launch, is_differentiated: bool) -> Any:
+    """What a later round must match in order to reuse this launch's step."""
     return launch if is_differentiated else (launch,)
 
 
 class LaunchStep(Step):
+    """A launch on a Tape, with its `Forward` and its `Backward`."""
+
     def __init__(
         self, launch: Launch, touches: Touches, is_differentiated: bool, key: Any, registry: Registry, log: Log
     ) -> None:
@@ -76,6 +79,7 @@ class LaunchStep(Step):
 
     @property
     def serves_bare_calls(self) -> bool:
+        """Whether its records would also serve a `kernel.grad()` call, as in a `grad_for` function."""
         case = self.launch.case
         return case.model.leaves_records and self._forward.derivative is case.derivative(is_taped=False)
 
@@ -113,7 +117,7 @@ class LaunchStep(Step):
 
 
 class SolveStep(Step):
-    """A solver's. What it writes is computed, as what a launch writes is."""
+    """A step of a solver. What it writes counts as computed, like the output of a launch, and not as an input."""
 
     stands_for_launches = True
 

@@ -13,21 +13,25 @@ from ti_adstack.session.session import Session
 
 
 class Watcher(Protocol):
+    """Is told of each launch, and of each read and write from Python, in a `watched_by` block."""
+
     def before_launch(self, launch: Launch, args: tuple) -> Launch:
-        """It gives the launch to run."""
+        """Returns the launch to run, which may be another form of this one."""
 
     def before_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> None:
-        """For a kernel that we cannot analyse."""
+        """Called in place of `before_launch` for a kernel that we cannot analyse."""
 
     def before_adjoint(self, launch: Launch) -> None: ...
 
     def before_write(self, element: Element) -> None: ...
 
     def after_read(self, element: Element, value: float) -> float:
-        """Of an element with a gradient. It gives the value back."""
+        """Called when Python has read an element with a gradient. Returns the value that Python is to get."""
 
 
 class Watching(Session):
+    """The part of the dispatcher that solvers and sparse derivatives use."""
+
     watcher: Any = None
 
     @contextlib.contextmanager
@@ -40,7 +44,7 @@ class Watching(Session):
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """As if no Tape, mode or block were open."""
+        """Runs a block as if no Tape, mode, watcher or `grad_replaced` block were open."""
         flags = vars(state.runtime())
         before = self._journal, self.mode, self.watcher, flags["grad_replaced"], self._detach_after_tape
         self._journal, self.mode, self.watcher, flags["grad_replaced"], self._detach_after_tape = (None,) * 3 + (
@@ -58,7 +62,7 @@ class Watching(Session):
         return runtime.target_tape is not None and not (runtime.grad_replaced or self.mode or self.script)
 
     def require_plain_tape(self) -> None:
-        """For a solve that is outside any block."""
+        """Refuses a solve under a mode, or on a Tape inside a frozen function."""
         if self.mode:
             reason = "a solve has no forward mode and no second derivative, and cannot follow a derivative on its Tape."
             fix = "Take forces with ti_adstack.func, or take them inside a ti_adstack.implicit block."

@@ -16,6 +16,8 @@ from ti_adstack.tape.entries import Entry
 
 
 class Stretch(NamedTuple):
+    """Some entries, and how they are run backwards: in one logged replay, or part by part."""
+
     entries: Sequence[Entry]
     parts: Sequence["Stretch"]  # none if it is replayed with a log
     nbytes: int  # the most that it holds at once
@@ -39,7 +41,10 @@ def snapshot_bytes(entries: Sequence[Entry]) -> int:
 
 
 def plan(entries: Sequence[Entry], free: int, most_passes: int) -> Stretch:
-    """It takes more than is free where some entries would otherwise be replayed over `most_passes` times."""
+    """Cuts entries into stretches that fit in `free` bytes.
+
+    It takes more where some entries would otherwise be replayed over `most_passes` times.
+    """
     logs = _log_sizes(entries)
     cuts = [position for position, entry in enumerate(entries) if position and not entry.is_in_group]
     if sum(logs) <= free or not cuts:
@@ -68,7 +73,7 @@ def _log_sizes(entries: Sequence[Entry]) -> list[int]:
 
 
 def _lengths(entries: Sequence[Entry], logs: list[int], free: int, most_passes: int) -> tuple[list[int], int]:
-    """Those of two parts or more, and the memory that they assume. Entries are taken to have logs of average size."""
+    """The lengths of two parts or more, and the memory that they assume. Logs are taken to be of average size."""
     count, average = len(logs), sum(logs) / len(logs) or 1
     excess = itertools.accumulate(logs, lambda so_far, size: max(so_far + size - average, 0), initial=0.0)
     snapshot = max(snapshot_bytes(entries[: max(int(free / average), count // 8, 1)]), 1)
@@ -87,7 +92,7 @@ def _lengths(entries: Sequence[Entry], logs: list[int], free: int, most_passes: 
 
 
 def _shared_out(count: int, least: list[int], most: list[int]) -> list[int]:
-    """Each entry past a part's `least` is replayed once more."""
+    """Shares `count` entries among the parts. Each entry past a part's `least` is replayed once more."""
     if not least[0]:
         # The last part is replayed least, so the first is the one to fall short.
         parts = next(k for k, total in enumerate(itertools.accumulate(most), 1) if total >= count)

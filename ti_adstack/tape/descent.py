@@ -18,7 +18,7 @@ _FEW_BOXES = 32
 
 
 class Descent:
-    """Making one touches nothing."""
+    """The plan of one backward pass. Making it touches none of the user's memory."""
 
     def __init__(self, history: History, reserved: int, most_passes: int) -> None:
         """`reserved` bytes of the budget are for stacks."""
@@ -47,7 +47,7 @@ class Descent:
         return finals
 
     def forecast(self) -> Forecast | None:
-        """For a Tape of the same steps. None if it has no need of checkpoints."""
+        """Where a Tape of the same steps should take its snapshots. None if it has no need of any."""
         history = self._history
         if not self._stretches:
             return None
@@ -57,7 +57,7 @@ class Descent:
         return Forecast(checkpoints.starts(stretch), room) if stretch.parts and stretch.nbytes <= free else None
 
     def commands(self) -> Iterator[Command]:
-        """They use up the history. Memory is let go as they are made."""
+        """Yields the commands of the backward pass. This uses up the history, and frees its memory on the way."""
         history = self._history
         logged = history.entries[: history.pinned] if self._stretches else history.entries
         history.statistics.checkpoints = len(self._stretches)
@@ -130,7 +130,7 @@ class Descent:
             entry.outputs = None
 
     def _stretch(self, stretch: Stretch, start: Snapshot) -> Iterator[Command]:
-        """Memory starts as it was before the first entry, which is what `start` holds."""
+        """The commands that run a stretch backwards. Memory starts as `start` holds it, before the first entry."""
         if not stretch.parts:
             needed = BoxSet()
             for entry in stretch.entries:
@@ -161,7 +161,7 @@ class Descent:
         return entry.replay(parts, self._history.heap)
 
     def _roll_back(self, snapshot: Snapshot) -> Iterator[Command]:
-        """Until the next adjoint, the gradients that a replay would disturb are kept aside."""
+        """Restores a snapshot. The gradients that a replay would disturb are kept aside until the next adjoint."""
         if self._at_risk and self._gradients is None:
             self._gradients = Snapshot(self._history.heap)
             for store, box, _ in self._at_risk:
@@ -181,7 +181,7 @@ def _merged(known: list[Box]) -> list[Box]:
 
 
 def _gradients_at_risk(segment: Segment) -> list[Part]:
-    """Those that its steps write, and those in cells that they may free."""
+    """The gradients that a segment's steps write, and those in cells that they may free."""
     written = checkpoints.written_by(segment.entries)
     written.add([(field, field.whole, None) for store in list(written) for field in store.inside])
     return [part for part in written.parts() if part[0].is_gradient and not part[0].is_destroyed]

@@ -15,6 +15,8 @@ def _meets(copy: Copy, parts: Sequence[Part]) -> bool:
 
 
 class Entry:
+    """A step's place in one history, with the copies that were saved for it."""
+
     __slots__ = ("is_in_group", "lasting", "log", "outputs", "step", "touches")
 
     def __init__(self, step: Step, previous: "Entry | None") -> None:
@@ -28,7 +30,7 @@ class Entry:
 
     @property
     def record_bytes(self) -> int:
-        """Of the records that a replay would make anew."""
+        """The size of the records that a replay would make anew."""
         return self.step.record_bytes if self.outputs is None else 0
 
     @property
@@ -52,7 +54,10 @@ class Entry:
         return parts, size
 
     def split_log(self) -> tuple[list[Copy], list[Copy]]:
-        """What goes back before its adjoint, and what after. One store may be several arguments, as two rows are."""
+        """Splits the log into the copies that go back before the adjoint, and those that go back after it.
+
+        One store may be in both, since it may be several arguments, as two rows of an array are.
+        """
         _, _, on_entry, on_exit = self.touches
         stores, early, late = {store for store, _, _ in on_entry}, list[Copy](), list[Copy]()
         for copy in self.log:
@@ -63,9 +68,10 @@ class Entry:
         return early, late
 
     def set_aside_lasting(self, rolled_back: Covers) -> None:
-        """What is never rolled back is read only after its last write, as a time axis is, or not at all.
+        """Moves the writes that are never rolled back from `touches` to `lasting`.
 
-        So it can stay as the way up left it, and no snapshot has to hold it.
+        Those parts are read only after their last write, as a time axis is, or not at all. So they can stay as the way
+        up left them, and no snapshot has to hold them.
         """
         writes = self.touches.writes
         changing = {
@@ -82,7 +88,7 @@ class Entry:
         return bool(self.touches.writes or self.record_bytes)
 
     def replay(self, parts: Sequence[Part], heap: Heap) -> list[Command]:
-        """It logs `parts` anew."""
+        """The commands that run the step again, and log `parts` anew."""
         if not self.needs_replay:
             return []
         untouched = [store.copy(box, heap) for store, box, _ in self.lasting if not store.is_destroyed]

@@ -26,6 +26,8 @@ from ti_adstack.tape.steps import Step
 
 @dataclasses.dataclass
 class Statistics:
+    """What one round saved and replayed, for the report."""
+
     budget: int
     saved: Counter[tuple[str, Location | None]] = dataclasses.field(default_factory=Counter)
     peak_bytes: int = 0
@@ -35,6 +37,8 @@ class Statistics:
 
 @dataclasses.dataclass
 class Segment:
+    """A snapshot, and the entries from it up to the next."""
+
     snapshot: Snapshot
     entries: list[Entry] = dataclasses.field(default_factory=list)
 
@@ -47,6 +51,8 @@ class Forecast(NamedTuple):
 
 
 class History:
+    """The entries of one round, with their logs and snapshots."""
+
     def __init__(self, budget: int, heap: Heap, forecast: Forecast | None) -> None:
         self.statistics, self.heap, self.forecast = Statistics(budget), heap, forecast
         self.entries: list[Entry] = []
@@ -88,7 +94,7 @@ class History:
         return command
 
     def replace_by_outputs(self, first: int) -> None:
-        """The entries from `first` on can no longer be replayed. What they have left is kept instead."""
+        """Keeps what the entries from `first` on have written, since they can no longer be replayed."""
         written = BoxSet()
         for entry in self.entries[first:]:
             written.add(part for part in entry.touches.writes if not part[0].is_destroyed)
@@ -96,6 +102,7 @@ class History:
         self.record(Step(Touches(writes=written.parts())), lambda command: command())
 
     def stop_logging(self) -> None:
+        """Drops the logs of the last segment, and keeps only snapshots from here on."""
         last = self.segments[-1].entries
         self.is_logging, self.is_repeatable, self.forecast = False, False, None
         self._stride = max(len(last) // 2, 1)

@@ -13,7 +13,10 @@ from ti_adstack.passes.analysis.boxes import Box
 
 
 class Step:
-    """Something that happens on the way up, with its adjoint. This class itself serves any two commands."""
+    """One thing on a Tape: what it reads and writes, how to run it, and its adjoint.
+
+    This base class takes any two commands. `session.steps.LaunchStep` is the one for launches.
+    """
 
     can_replay = False  # if not, what it writes is kept, once there are checkpoints
     record_bytes = 0  # of what its last forward pass left for its adjoint
@@ -41,7 +44,7 @@ class Step:
 
     @functools.cached_property
     def boxes(self) -> dict[Store, list[Box]]:
-        """All that it may read or write."""
+        """All that it may read or write, by store."""
         found: dict[Store, list[Box]] = {}
         for store, box, _ in (*self.touches.reads, *self.touches.writes):
             found.setdefault(store, []).append(box)
@@ -64,11 +67,11 @@ class Step:
         return calling_line()
 
     def records(self) -> list[tuple[str, Any, int]]:
-        """The name, the operation and the bytes of each."""
+        """The name, the operation and the bytes of each record that its last run left."""
         return []
 
     def drop_records(self) -> None:
-        """Only a replay brings them back."""
+        """Frees its records. Only a replay brings them back."""
 
     def plan_adjoint(self, stack_budget: int | None) -> None:
         """Refuse what can be refused without compiling."""
@@ -77,4 +80,5 @@ class Step:
         pass
 
     def backward(self) -> list[Command]:
+        """The commands of its adjoint."""
         return [self._adjoint] if self._adjoint else []

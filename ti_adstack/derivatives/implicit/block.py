@@ -29,6 +29,8 @@ from ti_adstack.tape.steps import Step
 
 @dataclasses.dataclass
 class Problem:
+    """The equations of a solve, and its unknowns."""
+
     function: Callable[[], Any]
     unknowns: Sequence[Sequence[HostStore]]
     outputs: Vector  # the residuals, or the loss
@@ -43,6 +45,7 @@ class Problem:
 
 @contextlib.contextmanager
 def solving(journal: Journal, problem: Problem) -> Iterator[None]:
+    """Runs a block apart from the Tape, and then puts the solve's two steps on it."""
     writes = Writes(journal.stores)
     try:
         with dispatcher.suspended():
@@ -76,6 +79,8 @@ def solving(journal: Journal, problem: Problem) -> Iterator[None]:
 
 
 class _Solve:
+    """The adjoints of the two steps."""
+
     def __init__(self, problem: Problem, transcript: Transcript, old: Sequence[Copy], journal: Journal) -> None:
         self._problem, self._transcript, self._stores = problem, transcript, journal.stores
         transcript.forget_memory()
@@ -104,7 +109,7 @@ class _Solve:
         self._found: tuple[Equations | None, np.ndarray, np.ndarray] | None = None
 
     def linearise(self) -> None:
-        """Memory is as the block left it."""
+        """Linearises the equations. It runs first on the way down, with memory as the block left it."""
         problem, equations = self._problem, None
         with dispatcher.suspended():
             if self._unknowns.read_gradients(self._stores).any():
@@ -119,7 +124,7 @@ class _Solve:
             self._found = equations, self._unknowns.read(), self._others.read()
 
     def pull_back(self) -> None:
-        """Memory is as the block found it."""
+        """Solves the adjoint system and passes the gradient on. It runs with memory as the block found it."""
         assert self._found
         (equations, solution, others), self._found, stores = self._found, None, self._stores
         with dispatcher.suspended():
@@ -162,7 +167,7 @@ class _Solve:
         ]
 
     def _is_written(self) -> np.ndarray:
-        """A solver that found nothing to do may have written nothing, which says nothing."""
+        """Which unknowns the block may have written. If it wrote none, as with nothing to solve, all count."""
         mask = np.full(self._unknowns.size, not any(store in self._written for store in self._unknowns.stores))
         for store, outer, positions in self._unknowns.parts:
             for box in self._written.get(store, ()):

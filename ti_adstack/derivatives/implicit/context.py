@@ -1,4 +1,4 @@
-"""`implicit`."""
+"""Checks the arguments of `ti_adstack.implicit`, and makes its `with` block."""
 
 import contextlib
 import functools

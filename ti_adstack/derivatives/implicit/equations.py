@@ -21,7 +21,7 @@ class Equations:
         self.residuals = linear.transposed_times(np.ones(1))[:unknowns] if is_loss else linear.values
 
     def times(self, tangents: np.ndarray) -> np.ndarray:
-        """Those of the first inputs."""
+        """The Jacobian of the equations times `tangents`, which are those of the first inputs."""
         tangents = _spread(tangents, slice(len(tangents)), len(self.point))
         return self._curvature.times(tangents)[: self._unknowns] if self._curvature else self._linear.times(tangents)
 

@@ -19,6 +19,8 @@ _FIX = "Hold some unknowns fixed or add a mass term, so that the solution is uni
 
 
 class System(NamedTuple):
+    """The matrix of an adjoint system."""
+
     matrix: Any  # a sparse array, or a LinearOperator if it would be dense
     is_symmetric: bool
     epsilon: float  # of the type in which its entries were computed
@@ -80,7 +82,7 @@ class System(NamedTuple):
             return bool(np.linalg.norm(self.matrix @ answer - right) <= accuracy * np.linalg.norm(right))
 
     def check_growth(self, answer: np.ndarray) -> None:
-        """For a right-hand side of size 1: whether rounding the matrix could change it by a tenth."""
+        """Warns if rounding the matrix could change the answer by a tenth. The right-hand side must have size 1."""
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(answer))
         sizes = abs(self.matrix) @ np.abs(answer) if sparse.issparse(self.matrix) else self.matrix @ (signs * answer)
         if not np.abs(sizes).max() * self.epsilon < 0.1:
@@ -89,5 +91,5 @@ class System(NamedTuple):
 
 
 def by_conjugate_gradients(system: System) -> Solver:
-    """They serve a singular system too, if it has a solution, as a pressure with no fixed value does."""
+    """A solver that also serves a singular system which has a solution, such as a pressure with no fixed value."""
     return lambda _, right: system.iterate(right, max(10 * len(right), _MOST_ITERATIONS))

@@ -12,7 +12,7 @@ _SAY_WHICH = "Say which are held with fixed=[mask]."
 
 
 class Unknowns(NamedTuple):
-    """Each array has an entry for each."""
+    """What is known of the unknowns of a solve. Each array has an entry for each unknown."""
 
     steps: np.ndarray  # how far the solver moved it
     is_written: np.ndarray  # perhaps
@@ -38,13 +38,13 @@ class Unknowns(NamedTuple):
         return rows, rows if is_paired else self._columns_for(has_equation, equations)
 
     def _tolerance(self, equations: Equations, counts: np.ndarray) -> float:
-        """A small part of what the solver took off the residual, and what rounding to f32 would leave."""
+        """The residual that counts as zero: a small part of what the solver took off, plus what f32 would leave."""
         changes = (equations.times(x)[counts] for x in (self.steps, equations.probe * equations.point))
         progress, terms = (float(np.abs(change[np.isfinite(change)]).max(initial=0)) for change in changes)
         return 1e-3 * min(progress, terms) + 1e-5 * terms + 1e-7 * progress
 
     def _held_by_reactions(self, is_large: np.ndarray, has_equation: np.ndarray) -> np.ndarray:
-        """An unknown that stayed where it was, although its residual is large, was held. So was all of its vector."""
+        """The unknowns that stayed still despite a large residual, and the rest of their vectors."""
         is_still = self.steps == 0
         is_cell_still, is_cell_pushed = (np.bincount(self.cells, x)[self.cells] > 0 for x in (~is_still, is_large))
         is_cell_still = ~is_cell_still

@@ -17,6 +17,8 @@ from ti_adstack.memory.stores import Copy, restore
 
 
 class Writes:
+    """The watcher of an `implicit` block."""
+
     def __init__(self, stores: Stores) -> None:
         self._stores, self._values, self._gradients = stores, Snapshot(), Snapshot()
         self._seen: weakref.WeakSet[Launch] = weakref.WeakSet()
@@ -26,7 +28,7 @@ class Writes:
         return [copy for copy in self._values.copies if _is_alive(copy.store)]
 
     def restore_gradients(self) -> None:
-        """Those that the block took for its own use."""
+        """Puts back the gradients that the block took for its own use."""
         restore(copy for copy in self._gradients.copies if _is_alive(copy.store))
 
     def _save(self, parts: Iterable[Part]) -> None:
@@ -51,7 +53,7 @@ class Writes:
         return launch
 
     def before_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> None:
-        """It may write all that it names."""
+        """Saves all the memory that a kernel names, since it may write any of it."""
         trace, is_cpu = instance.trace, self._stores.device.is_cpu
         found = [self._stores.of(buffer) for buffer in trace.fields]
         found += [self._stores.of(buffer, arrays.describe(get(args), is_cpu)) for buffer, get in trace.arrays.items()]

@@ -14,7 +14,10 @@ from ti_adstack.session.journal import Journal
 
 
 def fill(journal: Journal, kernel: Any, args: tuple) -> Any:
-    """The kernel's twin goes on the Tape, and what that writes is handed to the builders."""
+    """Runs a kernel that takes builders.
+
+    A form of it that writes triplets goes on the Tape, and the builders get those.
+    """
     builders = {k: value for k, value in enumerate(args) if isinstance(value, ti.linalg.SparseMatrixBuilder)}
     counters, triplets = (
         linalg.counters(),
@@ -36,7 +39,7 @@ def build(journal: Journal, run: Callable[[], Any], builder: Any, *_: Any, **__:
 
 
 def _triplets(builder: Any, position: int) -> Any:
-    """One for each place that it has among a kernel's builders."""
+    """The ndarray that stands for a builder. It has one for each position among a kernel's builders."""
     if not hasattr(builder, "adstack_capacity"):
         reason = (
             "this SparseMatrixBuilder was made before ti_adstack was switched on, so no gradient passes through it."

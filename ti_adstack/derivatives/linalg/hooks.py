@@ -86,7 +86,7 @@ def _construct(original: Original, instance: Any, *args: Any, **keywords: Any) -
 
 
 def _to_numpy(original: Original, memory: Any, *args: Any, **keywords: Any) -> Any:
-    """Only a program with sparse matrices gets arrays that are followed."""
+    """`to_numpy`, whose array carries a gradient if the program has sparse matrices."""
     values, runtime = original(memory, *args, **keywords), state.runtime()
     if memory.grad is None or not dispatcher.is_plainly_taping or values.dtype.kind != "f":
         return values

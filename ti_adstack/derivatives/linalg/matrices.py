@@ -62,7 +62,7 @@ class MatrixCopy:
         return rows, columns, values
 
     def as_scipy(self, values: np.ndarray | None = None) -> Any:
-        """With other values in the same places, if any are given."""
+        """The matrix as a SciPy array, or one with other `values` in the same places."""
         from scipy import sparse
 
         rows, columns, own = self.entries

@@ -67,7 +67,7 @@ def solve(journal: Journal, run: Callable[[], Any], solver: Any, b: Any) -> Any:
 
 
 def _of_lower_triangle(whole: matrices.Gradient, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """LLT and LDLT read nothing else, and take each entry for its mirror image too."""
+    """The gradient for LLT and LDLT, which read only the lower triangle and mirror it."""
     return whole(rows, columns) * (rows >= columns) + whole(columns, rows) * (rows > columns)
 
 

@@ -87,7 +87,7 @@ class ArrayNode:
 
 
 def node_of(value: Any, journal: Journal) -> ArrayNode | None:
-    """For an array, a float, a field or an ndarray. None for a constant."""
+    """The node of an array, a float, a field or an ndarray. None for a constant."""
     if isinstance(value, Followed) and value.node and value.node.is_live:
         if value.shape != value.node.values.shape or not np.array_equal(plain(value), value.node.values, True):
             value.node = ArrayNode(
@@ -113,7 +113,7 @@ def node_of(value: Any, journal: Journal) -> ArrayNode | None:
 
 
 def operand(value: Any, journal: Journal) -> ArrayNode | None:
-    """The same, for a vector that a solver or a matrix takes."""
+    """`node_of` for a vector that a solver or a matrix takes, with a warning if it may have lost its gradient."""
     node, where = node_of(value, journal), calling_line()
     if node:
         node.is_used = True
@@ -176,7 +176,7 @@ def is_followed(value: Any) -> bool:
 
 
 def call_with_ndarrays(journal: Journal, kernel: Any, args: tuple) -> Any:
-    """A kernel is given ndarrays in place of followed arrays, since those have gradients."""
+    """Calls a kernel with ndarrays, which have gradients, in place of followed arrays."""
     nodes = {k: node for k, value in enumerate(args) if is_followed(value) and (node := node_of(value, journal))}
     arrays = {k: node.to_ndarray(journal, kernel.arguments[k].annotation) for k, node in nodes.items()}
     returned = kernel(*(arrays.get(k, value) for k, value in enumerate(args)))
@@ -188,6 +188,8 @@ def call_with_ndarrays(journal: Journal, kernel: Any, args: tuple) -> Any:
 
 
 class Followed(np.ndarray):
+    """A numpy array that carries a gradient on the open Tape."""
+
     follows_floats = True
     node: ArrayNode | None = None
     # Of one that numpy has made unseen: what from, and where.
@@ -281,7 +283,7 @@ Followed.T = property(_method("transpose"))  # type: ignore[method-assign,assign
 
 
 def _rearranged(move: Callable[..., Any], *parts: Any) -> Any:
-    """`move` only moves elements about. Given their numbers, it shows where each one goes."""
+    """Applies `move`, which only moves elements about. Running it on their positions shows where each one goes."""
     values = move(*map(plain, parts))
     journal = dispatcher.journal_for_solve() if any(map(is_followed, parts)) else None
     if journal is None:

@@ -17,7 +17,10 @@ _patterns: weakref.WeakKeyDictionary[BlockFunction, list["SparsityPattern"]] = w
 def assemble(
     gradient: BlockFunction, indices: np.ndarray, values: np.ndarray, size: int, project: bool
 ) -> sparse.csr_array:
-    """`indices` and `values` have a row for each run of a block. A negative index is that of a constant."""
+    """The sum of a block's second derivatives over its runs.
+
+    `indices` and `values` have a row for each run. A negative index is that of a constant.
+    """
     rows, columns, positions = gradient.entries
     is_upper = (rows <= columns) & gradient.mask.T[rows, columns]
     entries = rows[is_upper], columns[is_upper], positions[is_upper]
@@ -35,7 +38,10 @@ def assemble(
 
 
 class SparsityPattern:
-    """Only the upper triangle is added up, so the matrix is symmetric to the bit."""
+    """Where each entry of each run goes in the matrix.
+
+    Only the upper triangle is added up, so the matrix is symmetric to the bit.
+    """
 
     def __init__(self, indices: np.ndarray, entries: tuple, values: np.ndarray, size: int, project: bool) -> None:
         self.key, self.indices, self.is_reused = (size, project), indices.copy(), False
@@ -70,7 +76,7 @@ class SparsityPattern:
 
 
 def _sorted(terms: list[np.ndarray], size: int) -> Any:
-    """By row and then by column, with repeats kept. Each change of format is a counting sort."""
+    """The terms by row and then by column, with repeats kept. Each change of format is a counting sort."""
     (rows, columns, data), count = terms, len(terms[0])
     by_column = sparse.csr_array((rows, columns, np.arange(count + 1, dtype=np.int32)), shape=(count, size)).tocsc()
     parts = data.take(by_column.indices), by_column.data, by_column.indptr

@@ -26,7 +26,7 @@ class Edges(NamedTuple):
 
 
 class Graph:
-    """The first nodes are the inputs, and the last one stands for every constant."""
+    """Nodes joined by slopes. The first nodes are the inputs, and the last one stands for every constant."""
 
     def __init__(self, inputs: int, variables: int, blocks: Sequence[BlockRuns], kept: Sequence[np.ndarray]) -> None:
         """The variables in `kept` get nodes of their own."""
@@ -45,7 +45,7 @@ class Graph:
         self._inner = Edges(self.nodes[targets], self.nodes[sources], slopes)
 
     def push(self, tangents: np.ndarray) -> np.ndarray:
-        """From those of the inputs, those of all nodes."""
+        """The tangents of all nodes, from those of the inputs."""
         targets, sources, slopes = self._from_inputs
         values = np.bincount(targets, _scaled(tangents[sources], slopes), self.size).astype(float, copy=False)
         values[: self.inputs] = tangents
@@ -60,12 +60,12 @@ class Graph:
         return seeds
 
     def pull(self, seeds: np.ndarray) -> np.ndarray:
-        """From seeds on the nodes, which it uses up, the adjoints of the inputs."""
+        """The adjoints of the inputs, from seeds on the nodes. It overwrites the seeds."""
         weights, (targets, sources, slopes) = self.weigh(seeds), self._from_inputs
         return weights[: self.inputs] + np.bincount(sources, _scaled(weights[targets], slopes), self.inputs)
 
     def jacobian(self, nodes: np.ndarray) -> sparse.csr_array:
-        """A row for each of these. Each squaring doubles the length of the paths that have been followed."""
+        """The Jacobian of these nodes in the inputs. Each squaring doubles the length of the paths followed."""
         inputs, size = self.inputs, self.size
         own = Edges(np.arange(inputs), np.arange(inputs), np.ones(inputs))
         targets, sources, slopes = _joined([self._inner, self._from_inputs, own])
@@ -79,7 +79,7 @@ class Graph:
         return sparse.csr_array((rows.data, rows.indices, rows.indptr), shape=(len(nodes), inputs))
 
     def product(self, left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
-        """It is refused, before any work is done, if it would be dense."""
+        """`left @ right`. It is refused, before any work is done, if it would be dense."""
         work = np.bincount(left.indices, minlength=left.shape[1]) * np.diff(right.indptr)
         most = max(limits.MAX_DENSE_ENTRIES, limits.MAX_ENTRIES_PER_ELEMENT * max(*left.shape, *right.shape))
         if work.sum() > most:
@@ -114,7 +114,7 @@ class Graph:
 
 
 def _edges(blocks: Sequence[BlockRuns], start: int, end: int) -> Edges:
-    """Those whose source is in this range of variables, and whose slope is not zero."""
+    """The edges whose source is in this range of variables, and whose slope is not zero."""
     found = [Edges(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
 
     def add(runs: BlockRuns, outputs: Sequence[int] | np.ndarray, sources: np.ndarray, slopes: np.ndarray) -> None:
@@ -134,7 +134,7 @@ def _joined(parts: Sequence[Edges]) -> Edges:
 
 
 def _scaled(differentials: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """A zero wins over a slope that is not finite."""
+    """The products, in which a zero differential wins over a slope that is not finite."""
     return np.multiply(differentials, slopes, out=np.zeros(len(slopes)), where=differentials != 0)
 
 

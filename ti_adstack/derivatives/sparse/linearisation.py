@@ -1,4 +1,4 @@
-"""The first and second derivatives of a recorded function, as sparse matrices and as products with vectors."""
+"""The first and second derivatives of a transcribed function, as sparse matrices and as products with vectors."""
 
 import contextlib
 import functools
@@ -33,6 +33,8 @@ class _Stage(NamedTuple):
 
 
 class Linearisation:
+    """The graph of slopes from `inputs` to `outputs`, at the values that memory holds now."""
+
     def __init__(
         self, transcript: Transcript, inputs: Vector, outputs: Vector, with_curvature: bool, follows_all: bool = False
     ) -> None:
@@ -70,7 +72,7 @@ class Linearisation:
         return self.graph.pull(np.bincount(self._outputs, adjoints, self.graph.size))
 
     def curvature(self, project: bool = False) -> "Curvature":
-        """Of the sum of the outputs."""
+        """The second derivatives of the sum of the outputs."""
         graph, direct, chained = self.graph, [], []
         weights = graph.weigh(np.bincount(self._outputs, minlength=graph.size).astype(float))
         with contextlib.closing(self._transcript.visit()) as events:  # type: ignore[type-var]
@@ -89,7 +91,7 @@ class Linearisation:
         return Curvature(graph, _sum(direct, graph.inputs), _sum(chained, graph.size))
 
     def _plan(self, inputs: Vector, outputs: Vector) -> dict[int, _Stage]:
-        """By the id of the event."""
+        """The launches that lie between the inputs and the outputs, by the id of their event."""
         needed, wanted = set[Store](outputs.stores), dict[int, set[Store]]()
         for event in reversed(self._transcript.events):
             if not event.is_ignored and any(store in needed for store, _, _ in event.touches.writes):
@@ -193,7 +195,7 @@ class _Holders:
 
 
 def _is_direct(runs: BlockRuns, inputs: int) -> bool:
-    """Whether it is linear in whatever is not an input."""
+    """Whether a block is linear in whatever is not an input."""
     if not runs.inputs.size or runs.inputs.max() < inputs:
         return True
     return runs.inputs[:, runs.table.gradient.rows].max(initial=0) < inputs
@@ -204,7 +206,7 @@ def _sum(matrices: Sequence[Any], size: int) -> sparse.csr_array:
 
 
 def _gives_floats(event: Event) -> bool:
-    """To Python."""
+    """Whether an event hands floats to Python."""
     if event.launch is None:
         return True
     is_returned = any(buffer.type.is_float for buffer in event.launch.case.model.lowered.returned)
@@ -212,7 +214,7 @@ def _gives_floats(event: Event) -> bool:
 
 
 def _takes_floats(event: Event) -> bool:
-    """From Python."""
+    """Whether an event takes floats from Python."""
     if event.launch is None:
         return any(store.buffer.type.is_float for store, _, _ in event.touches.writes)
     arrays = (store for store, _, _ in event.touches.reads if operands.is_external(store) and not store.buffer.grad)

@@ -37,7 +37,7 @@ class Event:
 
 
 class Transcript:
-    """Except while one of its methods runs, memory is as the function found it."""
+    """The events of one run of a function. Except while a method runs, memory is as the function found it."""
 
     def __init__(self, function: Callable[[], Any], stores: Stores, zeroed: Sequence[HostStore] = ()) -> None:
         self.stores = stores
@@ -66,12 +66,12 @@ class Transcript:
             self._rewind(keeps_results=False)
 
     def forget_memory(self) -> None:
-        """Until `run_again`. Only what Python wrote is kept."""
+        """Frees the saved values, apart from those that Python wrote, until `run_again` is called."""
         for event in self.events:
             event.before, event.after = (), () if event.launch or event.zeroed else event.after
 
     def run_again(self) -> None:
-        """The same launches and writes, with no Python, on what memory holds now."""
+        """Repeats the launches and writes, with no Python, on what memory holds now."""
         try:
             for event in self.events:
                 event.before = _saved(event)
@@ -136,7 +136,7 @@ def _as_given(event: Event) -> Iterator[None]:
 
 
 def _saved(event: Event) -> list[Copy]:
-    """The array that `to_numpy` fills is the user's to keep."""
+    """Copies of what an event writes. The array that `to_numpy` fills is left out, being the user's to keep."""
     snapshot, is_export = Snapshot(), event.launch and event.launch.instance.is_taichis_own
     for store, box, _ in event.touches.writes:
         if not (store.is_destroyed or (is_export and operands.is_external(store))):

@@ -37,7 +37,7 @@ class InnerLaunch(NamedTuple):
 
 
 class InnerResources:
-    """What the inner derivatives of a program share. They take a quarter of the budget, as stacks do."""
+    """The budget and heap that a program's inner derivatives share. They get a quarter, as stacks do."""
 
     def __init__(self, registry: Registry, log: Log, options: Options) -> None:
         self.registry, self.log = registry, log
@@ -47,7 +47,7 @@ class InnerResources:
 
 
 class Rerun:
-    """Runs some launches forwards and then backwards."""
+    """A command that runs some launches forwards and then backwards, on a Tape of its own."""
 
     def __init__(self, launches: Sequence[InnerLaunch], workshop: InnerResources) -> None:
         self._launches, self._workshop = launches, workshop
@@ -55,7 +55,7 @@ class Rerun:
         self._ready: Tape | None = None
 
     def compile(self) -> None:
-        """Whatever can be refused is refused here."""
+        """Compiles the adjoints, so that whatever can be refused is refused before anything runs."""
         for launch, is_differentiated, _ in self._launches:
             if is_differentiated:
                 Backward.of(launch, Forward.of(launch, is_taped=True), self._workshop.budget).compile()
@@ -91,13 +91,15 @@ class Rerun:
 
 
 class _Repeated(LaunchStep):
-    """It draws nothing new, and prints nothing."""
+    """The step of a launch that has run before, so it draws nothing new and prints nothing."""
 
     def forward(self, parts: Sequence[Part], heap: Heap, is_replay: bool) -> tuple[list[Command], list[Copy]]:
         return super().forward(parts, heap, is_replay=True)
 
 
 class InnerStep(Step):
+    """The outer Tape's step for one inner derivative."""
+
     can_replay = counts_trips = stands_for_launches = True
 
     def __init__(

@@ -15,7 +15,7 @@ from ti_adstack.session.registry import Registry
 
 
 class Mode(abc.ABC):
-    """It lasts as long as the launches that it knows, and is switched on and off."""
+    """While one is on, it replaces each launch by a derived one. It lasts as long as the launches that it knows."""
 
     def __init__(self, registry: Registry) -> None:
         self.registry, self.views = registry, Views(registry.twins)
@@ -32,20 +32,23 @@ class Mode(abc.ABC):
 
     @abc.abstractmethod
     def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
-        """The same for those of a frozen function, with what makes their one command for outside a Tape."""
+        """Routes a frozen function's launches. Also returns what makes their one command for outside a Tape."""
 
     @abc.abstractmethod
     def route_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Command | None:
-        """For a kernel that we cannot analyse. None leaves it to run as it would in no mode."""
+        """The command to run in place of a kernel that we cannot analyse. None lets it run as in no mode."""
 
     @abc.abstractmethod
-    def run_adjoint(self, launch: Launch, args: tuple) -> None: ...
+    def run_adjoint(self, launch: Launch, args: tuple) -> None:
+        """Carries out `kernel.grad()`."""
 
     @abc.abstractmethod
-    def before_read(self) -> None: ...
+    def before_read(self) -> None:
+        """Called before Python reads an element."""
 
     @abc.abstractmethod
-    def before_write(self, element: Element, value: Any, write: Command) -> None: ...
+    def before_write(self, element: Element, value: Any, write: Command) -> None:
+        """Called before Python writes an element, which `write` would do."""
 
     def track(self, element: Element, value: Any) -> Any:
         """What Python is to get for an element that it reads with no Tape open."""
@@ -56,16 +59,16 @@ class Mode(abc.ABC):
         return None
 
     def before_tape(self) -> None:
-        """One is about to open."""
+        """Called before a Tape opens."""
         return
 
     def before_clearing(self, places: Sequence[Any]) -> None:
-        """These gradients are about to be cleared with no launch."""
+        """Called before these gradients are cleared with no launch."""
         return
 
 
 def require_plain(tapes: Sequence[Any], values: Sequence[Any]) -> None:
-    """Floats that pass through Python carry a gradient, but no tangent."""
+    """Refuses tracked floats, which carry a gradient through Python but no tangent."""
     if any(has_tracked(tape, values) for tape in tapes):
         reason = "this float has a derivative and has passed through Python, where its tangent is lost."
         fix = "Keep it in a field. If no derivative is meant, say so with float()."

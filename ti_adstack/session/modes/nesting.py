@@ -53,7 +53,10 @@ class _InnerDerivative(NamedTuple):
 
 @dataclasses.dataclass
 class _InnerTape:
-    """Its launches run once for Python's sake, and are undone. Then they run with their adjoints, as one step."""
+    """A Tape that is open inside another.
+
+    Its launches run once for Python's sake, and are undone. Then they run with their adjoints, as one step.
+    """
 
     tape: Any
     in_block: bool
@@ -63,6 +66,8 @@ class _InnerTape:
 
 
 class NestedMode(Mode):
+    """The mode of a Tape from its first inner derivative on."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session.registry)
         self._session = session
@@ -78,7 +83,7 @@ class NestedMode(Mode):
         self._unshown: set[_NestedGradient] = set()
 
     def end(self, has_failed: bool) -> None:
-        """A gradient that no inner derivative used is still a seed, as it is on any Tape."""
+        """Ends the outer Tape's way up. A gradient that no inner derivative used is still a seed, as on any Tape."""
         if not has_failed:
             self._unshown -= self._used
             run_each(twins.clearing(gradient.shown) for gradient in self._used)
@@ -87,7 +92,7 @@ class NestedMode(Mode):
         self.begin(None)
 
     def outer_gradients(self) -> list[HostStore]:
-        """They must be zero when the Tape's backward pass begins."""
+        """The outer twins in use, which must be zero when the Tape's backward pass begins."""
         return [gradient.outer for gradient in self._adopted.values()]
 
     # Launches
@@ -134,7 +139,7 @@ class NestedMode(Mode):
     # Gradients
 
     def _gradient(self, launch: Launch, buffer: Buffer) -> _NestedGradient | None:
-        """None if it cannot have twins."""
+        """A gradient with its two twins. None if it cannot have any."""
         if not can_nest(launch, buffer):
             return None
         homes = [Home(buffer, layer) for layer in (None, Layer.INNER, Layer.OUTER)]
@@ -143,6 +148,7 @@ class NestedMode(Mode):
         return _NestedGradient(*(store_at(launch, home, self.views, self.registry.stores) for home in homes))
 
     def _adopt(self, gradients: Iterable[_NestedGradient], instance: Instance) -> None:
+        """Copies each gradient into its inner twin when it is first met, as a step of the Tape."""
         for gradient in gradients:
             if gradient.shown not in self._adopted:
                 journal, (shown, inner, _) = self._journal(instance), gradient
@@ -159,12 +165,13 @@ class NestedMode(Mode):
     # Python between launches
 
     def before_read(self) -> None:
+        """Copies the inner twins that have changed into `.grad`, where Python looks."""
         while self._unshown:
             shown, inner, _ = self._unshown.pop()
             twins.copying(inner, shown)()
 
     def stand_in(self, memory: Any) -> Callable[[tuple[int, ...]], Element] | None:
-        """So that the Tape follows a gradient that Python reads."""
+        """Points Python's reads of a gradient at its inner twin, so that the Tape follows them."""
         gradient = self._adopted.get(self.registry.stores.get(elements.key_of(memory)))  # type: ignore[arg-type]
         if gradient is None:
             return None
@@ -270,7 +277,7 @@ class NestedMode(Mode):
     # Both
 
     def _into_inner(self, launch: Launch) -> Launch:
-        """Its adjoint goes to the inner twins."""
+        """The form of a launch whose adjoint goes to the inner twins."""
         if error := refusal(launch, self.registry, is_bare=False):
             raise error
 
@@ -291,6 +298,7 @@ class NestedMode(Mode):
         return derive(launch, self.instance(launch.instance, ("tangent", is_bare), recipe))
 
     def _put(self, launches: list[InnerLaunch], is_bare: bool, in_block: bool) -> None:
+        """Puts the derivative of these launches on the outer Tape, as one step."""
         is_lasting = all(launch.is_lasting and not seeds for launch, _, seeds in launches)
         key = (is_bare, in_block, *(again[:2] for again in launches)) if is_lasting else None
         derivative = self._derivatives.get(key) or self._derivative(launches, is_bare, in_block)

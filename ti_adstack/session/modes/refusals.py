@@ -14,7 +14,7 @@ USE_A_TAPE = "Put the kernel in a ti.ad.Tape of its own, in place of calling its
 
 
 def refusal(launch: Launch, registry: Registry, is_bare: bool) -> AdstackError | None:
-    """For a launch on an inner Tape, or one whose `grad` is called."""
+    """The error, if any, for a launch on an inner Tape, or for one whose `grad` is called inside a Tape."""
     model, name = launch.case.model, launch.instance.name
     where = forward_mode.users_line(launch.instance.kernel, launch.instance.where)
     if model.foreign:
@@ -34,7 +34,7 @@ def refusal(launch: Launch, registry: Registry, is_bare: bool) -> AdstackError |
 
 
 def gradients_in(launch: Launch, registry: Registry) -> list[Buffer]:
-    """Those that it reads or writes."""
+    """The user's gradients that a launch reads or writes."""
 
     def is_gradient(buffer: Buffer) -> bool:
         store = buffer in launch.arrays and registry.stores.get(launch.arrays[buffer].key)
@@ -49,7 +49,7 @@ def can_nest(launch: Launch, gradient: Buffer) -> bool:
 
 
 def require_constant(journal: Journal, gradient: HostStore) -> None:
-    """What earlier steps wrote to it must not have had a derivative."""
+    """Refuses a gradient into which an earlier step wrote values that have a derivative."""
     floats = journal.python.floats
     if floats and gradient.key in floats.seeded:
         fix = "Make the seed in a kernel. If no derivative is meant, say so with float()."

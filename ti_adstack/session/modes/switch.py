@@ -18,6 +18,8 @@ from ti_adstack.session.session import Session
 
 
 class ModeSwitch(Session):
+    """The part of the dispatcher that handles `ti.ad.FwdMode`, `hvp` and derivatives inside a Tape."""
+
     # Forward mode
 
     def open_forward_mode(self, manager: Any, enter: Callable[[], Any]) -> Any:
@@ -49,7 +51,7 @@ class ModeSwitch(Session):
 
     @contextlib.contextmanager
     def with_tangents(self, keeper: Keeper) -> Iterator[TangentMode]:
-        """Forward mode with every tangent in a twin. The keeper is to clear them."""
+        """Runs a block in forward mode, with every tangent in a twin. The keeper must clear those."""
         state.config()
         self.attach()
         if self.script:
@@ -76,7 +78,7 @@ class ModeSwitch(Session):
     # Derivatives inside a Tape
 
     def nested_mode(self) -> NestedMode:
-        """Of the Tape that is open."""
+        """The open Tape's `NestedMode`, which is switched on if it was off."""
         if self.mode is None:
             modes = self.registry.modes
             self.mode = modes[NestedMode] = modes.get(NestedMode) or NestedMode(self)
@@ -86,12 +88,15 @@ class ModeSwitch(Session):
         return self.mode
 
     def is_inner_adjoint(self, launch: Launch) -> bool:
-        """Of a `grad` call. One in a block that cannot be nested is left to the block, which must clear up."""
+        """Whether a `grad` call is an inner derivative of the open Tape.
+
+        One in a block that cannot be nested is left to the block, which must clear up.
+        """
         runtime = self.registry.runtime
         return runtime.target_tape is not None and not (runtime.grad_replaced and refusal(launch, self.registry, True))
 
     def close_nesting(self, tape: Any, has_failed: bool) -> bool:
-        """Whether this Tape is an inner one, of which nothing else is to be done."""
+        """Tells the mode that a Tape closes. Returns True for an inner Tape, which needs nothing more."""
         mode = self.mode
         if not isinstance(mode, NestedMode):
             return False

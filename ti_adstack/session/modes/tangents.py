@@ -35,7 +35,7 @@ _IN_A_BLOCK = "Give every field on the way needs_grad=True, and keep the values 
 
 
 class Keeper(Protocol):
-    """Looks after memory before it is used."""
+    """Is shown memory before forward mode uses it, so that it can save values and clear tangents."""
 
     def before_launch(self, launch: Launch) -> None:
         """Of launches that take no array, it may be shown only one for each model."""
@@ -50,6 +50,8 @@ class _Moving(NamedTuple):
 
 
 class TangentMode(Mode):
+    """The mode of `ti.ad.FwdMode`, and of `hvp`."""
+
     def __init__(self, session: Session, uses_duals: bool) -> None:
         """Without `uses_duals`, all tangents are in twins, and every kernel is ours."""
         super().__init__(session.registry)
@@ -59,7 +61,7 @@ class TangentMode(Mode):
         self.begin(None, None)
 
     def begin(self, manager: Any, keeper: Keeper | None) -> None:
-        """`manager` is the `ti.ad.FwdMode`, if there is one. With neither, it lets go of the last stretch."""
+        """Starts a stretch under a `ti.ad.FwdMode` or a keeper. With neither, it lets go of the last stretch."""
         self._manager, self._keeper = manager, keeper
         self.stores = Stores(self.registry.device, self.registry.stores)
         self._unfolded: dict[Launch, None] = {}  # those that have run, and are not yet in the covers
@@ -70,13 +72,13 @@ class TangentMode(Mode):
     # Memory
 
     def home(self, buffer: Buffer) -> Home | None:
-        """Of the tangent of a field, or of an array with a gradient."""
+        """Where a buffer's tangent lives: in Taichi's dual or in a twin. None if it has no tangent."""
         if buffer.space is Space.FIELD and self.uses_duals and (dual := self.registry.twins.dual_of(buffer)):
             return Home(dual)
         return Home(buffer, Layer.TANGENT) if buffer.grad or buffer.is_gradient else None
 
     def tangent_store(self, store: HostStore) -> HostStore | None:
-        """One is made if the store is a gradient, or has one."""
+        """The store of a store's tangent. It is made if the store is a gradient, or has one."""
         if not store.array:
             home = self.home(store.buffer)
             return home and self.stores.of(self.views.memory(home))
@@ -88,12 +90,12 @@ class TangentMode(Mode):
         return tangent
 
     def scratch(self, gradient: Buffer) -> Home:
-        """Where launches find a gradient."""
+        """Where launches find a gradient: in a twin if the user's is to be left alone, or else in place."""
         is_spared = not self.uses_duals and gradient.is_gradient and gradient.layout is not None
         return Home(gradient, Layer.SCRATCH if is_spared else None)
 
     def twins_of(self, store: HostStore) -> list[HostStore]:
-        """Its tangent, and what takes its place if it is a gradient."""
+        """A store's tangent, and for a gradient also the twin that takes its place."""
         home, tangent = self.scratch(store.buffer), self.tangent_store(store)
         return ([tangent] if tangent else []) + ([self.stores.of(self.views.memory(home))] if home.layer else [])
 
@@ -114,7 +116,7 @@ class TangentMode(Mode):
                 self.movers.clear(self.stores.of(twin))
 
     def before_tape(self) -> None:
-        """What an earlier Tape left in the gradient of an array seeds nothing, and nor does its tangent."""
+        """Clears the tangents of gradients that an earlier Tape left in arrays, since those seed nothing."""
         for key in self.registry.leftovers:
             if twin := self.registry.twins.arrays.get((key, Layer.TANGENT)):
                 twins.clear_array(twin)
@@ -204,7 +206,7 @@ class TangentMode(Mode):
         return routed
 
     def _sets_input(self, fill: Launch) -> bool:
-        """As a Tape sees it: no launch has written the memory, and none has used other values than these."""
+        """Whether a fill sets an input: no launch has written the memory, and none has used other values."""
         self._fold()
         stores: list[Any] = [store for store, _, _ in fill.touches(self.stores, with_needs=False).writes]
         if any(store in self._written or store.is_sparse for store in stores):
@@ -233,7 +235,7 @@ class TangentMode(Mode):
         return Role(Home(buffer), Home(buffer.grad, Layer.TANGENT), tangent, self.scratch(buffer.grad))
 
     def _arrays_with_tangents(self, launch: Launch) -> frozenset[Buffer]:
-        """Of those with no gradient."""
+        """The array arguments that have no gradient, and yet have a tangent."""
         plain = ((buffer, array.key) for buffer, array in launch.arrays.items() if not buffer.grad)
         return frozenset(buffer for buffer, key in plain if buffer.type.is_float and self._has_twin(key))
 
@@ -249,7 +251,7 @@ class TangentMode(Mode):
         return bool(self._session.journal and self._session.journal.is_descending)
 
     def _is_in_block(self) -> bool:
-        """Or in its `grad_for`."""
+        """Whether a block, or its `grad_for` function, is running."""
         return self.registry.runtime.grad_replaced or self._is_descending()
 
     # Python between launches
@@ -260,7 +262,7 @@ class TangentMode(Mode):
             raise UnsupportedError(reason, calling_line(), _IN_A_BLOCK)
 
     def track(self, element: Element, value: Any) -> Any:
-        """A float that moves is marked. Stored, it brings its tangent along. Given to a kernel, it is refused."""
+        """Marks a float whose tangent is not zero, so that it is refused if it comes back."""
         store = self._store_of(element)
         tangent = store and self._manager and not forward_mode.is_in_no_grad() and self.tangent_store(store)
         if store and tangent and (speed := twins.read_element(tangent, store.element(element.indices))):
@@ -286,7 +288,7 @@ class TangentMode(Mode):
         return functools.partial(Element, memory) if self.registry.runtime.target_tape is None else None
 
     def before_write(self, element: Element, value: Any, write: Command) -> None:
-        """As under a Tape, what is written before any launch has touched it is an input, and keeps its tangent."""
+        """Clears the element's tangent, unless the write sets an input because no launch has touched it yet."""
         if self._carries_tangent(element, value):
             return
         require_plain([self.registry.runtime.target_tape, self._manager], [value])
@@ -325,6 +327,7 @@ class TangentMode(Mode):
         return forward_mode.gradient_store(store, self.stores)
 
     def _fold(self) -> None:
+        """Adds the launches that have run to the sets of touched and written parts."""
         for launch in self._unfolded:
             reads, writes, *_ = launch.touches(self.stores, with_needs=False)
             if not launch.is_fill:
@@ -333,7 +336,7 @@ class TangentMode(Mode):
         self._unfolded = {}
 
     def _require_unchanged(self, launch: Launch) -> None:
-        """No tangent follows what torch does to a tensor."""
+        """Refuses a tensor that torch has changed or that is a view, since no tangent follows that."""
         for buffer, array in launch.arrays.items():
             if buffer.grad and array.base and array.base.key != array.key:
                 reason = f"`{buffer.name}` is a view of a tensor, whose other views would not share its tangent."

@@ -71,7 +71,9 @@ def has_tracked(host_tape: Any, values: Iterable[Any]) -> bool:
 
 
 class Follower:
-    """The commands of its steps serve later rounds too, so they find the round's own data by their position.
+    """Sees each launch and each write from Python on a Tape, and adds the steps that carry or cut gradients there.
+
+    The commands of its steps serve later rounds too, so they find the round's own data by their position.
 
     Nothing in a block carries a gradient or cuts one, since its `grad_for` looks after those.
     """

@@ -40,7 +40,7 @@ class ReturnedFloat(NamedTuple):
 
 
 class Floats:
-    """It lives as long as Taichi's Tape does, so it may begin before that has a journal."""
+    """The tracked floats of one `ti.ad.Tape`. It lives as long as that does, so it may begin before the journal."""
 
     def __init__(self) -> None:
         self.ledger = Ledger()

@@ -15,7 +15,7 @@ _MOST_ADDRESSES, _MOST_SHAPES = 3, 16  # of one argument
 
 
 class Staging:
-    """Of one instance."""
+    """The buffers through which one instance's small numpy arguments pass."""
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance

@@ -11,7 +11,7 @@ from ti_adstack.tape.tape import Tape
 
 
 class Usage:
-    """Steps are taken in when a question comes, each once."""
+    """An index of a Tape's steps by store. It is brought up to date only when it is asked something."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape, self._known = tape, 0
