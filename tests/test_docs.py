@@ -5,8 +5,6 @@ import inspect
 import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +21,8 @@ from ti_adstack.session.dispatch import dispatcher
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# With the machine: times, the stacks of all threads together, the width of a table, and the doubt of a difference.
+VARIES = re.compile(r"[\d.]+ (?:us|ms|s)\b|\d+%|[\d.]+ [KM]?B(?= \()|---+|± [\d.e+-]+")
 
 
 def text_of(page):
@@ -30,13 +30,16 @@ def text_of(page):
 
 
 def blocks(page, language):
-    found = [body for tag, body in FENCE.findall(text_of(page)) if tag == language]
-    assert found, f"{page} has no {language} block"
-    return found
+    return [body for tag, body in FENCE.findall(text_of(page)) if tag == language]
+
+
+def comparable(output):
+    return " ".join(VARIES.sub("?", output).split())
 
 
 def links(page):
-    return [link for link in re.findall(r"\]\(([^)\s]+)\)", FENCE.sub("", text_of(page))) if "://" not in link]
+    found = re.findall(r'(?:\]\(|<img src=")([^)"\s]+)', FENCE.sub("", text_of(page)))
+    return [link for link in found if "://" not in link]
 
 
 def anchors(page):
@@ -64,35 +67,51 @@ def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= set(links("README.md"))
 
 
+def test_the_manual_lists_every_example():
+    assert {f"../examples/{path.name}" for path in ROOT.glob("examples/*.py")} <= set(links("docs/getting-started.md"))
+
+
 def test_ci_runs_the_readmes_test_command():
     [command] = [block.strip() for block in blocks("README.md", "sh") if "pytest" in block]
     assert f"\n{command} || exit\n" in text_of(".ci/run")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
-def test_the_examples_run(page, tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text("\n\n".join(blocks(page, "python")), encoding="utf-8")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "Kernel decay" in done.stdout
-    assert "AdstackWarning" not in done.stderr
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    """Runs a page's Python blocks as one program, which starts Taichi and ti_adstack itself. Gives its globals."""
+    monkeypatch.setenv("TI_OFFLINE_CACHE", "0")
+    monkeypatch.setenv("COLUMNS", "120")  # of the report
 
+    def run(page):
+        program = "\n\n".join(blocks(page, "python"))
+        for optional in re.findall(r"^import (torch|jax)$", program, re.MULTILINE):
+            pytest.importorskip(optional)
+        script = tmp_path / "example.py"
+        script.write_text(program, encoding="utf-8")
+        return runpy.run_path(str(script), run_name="__main__")
 
-@pytest.mark.cpu_only
-def test_the_examples_of_second_derivatives_run(installed, tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text("\n\n".join(blocks("docs/second-derivatives.md", "python")), encoding="utf-8")
-    assert runpy.run_path(str(script))["stiffness"].grad[None] < 0
+    yield run
+    ti_adstack.uninstall()
+    ti.reset()
 
 
 @pytest.mark.cpu_only
 @pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
-def test_the_examples_of_solvers_run(installed, tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text("\n\n".join(blocks("docs/solvers.md", "python")), encoding="utf-8")
-    assert runpy.run_path(str(script))["stiffness"].grad[None] < 0
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run_and_print_what_the_page_shows(page, run_page, tmp_path, capsys):
+    run_page(page)
+    printed = capsys.readouterr().out.replace(f"{tmp_path}{os.sep}", "")
+    for shown in blocks(page, "output"):
+        assert comparable(shown) in comparable(printed), printed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_example_escapes_the_rule(page):
+    """A block that is indented, or has another tag for Python, would not be run."""
+    tags = [tag for tag, _ in FENCE.findall(text_of(page))]
+    assert 2 * len(tags) == text_of(page).count("```")
+    assert {tag for tag in tags if tag.lower().startswith("py")} <= {"python"}
+    assert blocks(page, "python") or not blocks(page, "output")
 
 
 def test_the_api_page_has_every_public_name_with_its_parameters():
@@ -121,15 +140,14 @@ def test_the_api_page_has_every_error_and_environment_variable():
 def test_the_limits_quoted_are_those_in_force():
     quoted = {name: int(value.replace(",", "")) for _, value, _, name in table("docs/limits.md", "Limit")}
     assert quoted == {name: value for name, value in vars(limits).items() if name.isupper()}
-    assert f"default of {options.DEFAULT_BUDGET // 2**20} MiB" in text_of("docs/strategies.md")
+    assert f"default of {options.DEFAULT_BUDGET // 2**20} MiB" in text_of("docs/long-simulations.md")
     assert f"prunes itself to {cache.SIZE_LIMIT // 2**20} MiB" in text_of("docs/api.md")
 
 
-def walk_through(folder):
+def walk_through(kernel):
     """The plan and the listings of the kernel on the architecture page."""
-    script = folder / "walk_through.py"
-    script.write_text(blocks("docs/architecture.md", "python")[0], encoding="utf-8")
-    runpy.run_path(str(script), {"ti": ti})["iterate"].grad(100)
+    ti_adstack.install()
+    kernel.grad(100)
     [usage] = dispatcher.log.kernels.values()
     model, derivative = usage.case.model, usage.sizing.derivative
     stacks = {loop: Stack(capacity) for loop, capacity in derivative.capacities.items()}
@@ -139,8 +157,8 @@ def walk_through(folder):
 
 
 @pytest.mark.cpu_only  # the page shows the CPU's schedule
-def test_the_architecture_page_shows_what_the_passes_make(installed, tmp_path):
-    plans, listings = walk_through(tmp_path)
+def test_the_architecture_page_shows_what_the_passes_make(run_page):
+    plans, listings = walk_through(run_page("docs/architecture.md")["iterate"])
     assert blocks("docs/architecture.md", "plan") == plans
     for shown, made in zip(blocks("docs/architecture.md", "ir"), listings, strict=True):
         assert shown == made

@@ -1,9 +1,5 @@
 """Who compiles a kernel that uses `ti_adstack.func`, and what is refused."""
 
-import re
-import runpy
-from pathlib import Path
-
 import pytest
 import taichi as ti
 
@@ -134,13 +130,6 @@ def test_misuse_from_python():
     for misuse in (lambda: func.grad(2.0), lambda: func.grad(cube, (0, 0)), lambda: func.grad(cube)(1.0)):
         with pytest.raises(AdstackError, match=r"test_kernels\.py"):
             misuse()
-
-
-def test_the_manuals_examples_run(installed, tmp_path):
-    page = (Path(__file__).resolve().parents[2] / "docs" / "derivatives-in-kernels.md").read_text(encoding="utf-8")
-    script = tmp_path / "page.py"
-    script.write_text("\n\n".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page)), encoding="utf-8")
-    assert "newton_step" in runpy.run_path(str(script))
 
 
 def test_forward_mode_goes_through_it(installed):
