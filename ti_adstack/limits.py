@@ -23,6 +23,10 @@ MAX_PENDING_LAUNCHES = 16_384
 # Taichi has room for 512 SNode trees, and writes past it unchecked. We add none to a program that has this many.
 MAX_TREES = 500
 
+# This many launches of a kernel in a row leave a copy of what a bare `grad` call would need, in this many bytes in all.
+SPOT_CHECKS = 16
+SPOT_CHECK_BYTES = 16 * 2**20
+
 # Each level of checkpoints replays the loop once more; eight levels of 15 cover MAX_TRIPS.
 MAX_CHECKPOINT_LEVELS = 8
 

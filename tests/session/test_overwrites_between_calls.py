@@ -134,3 +134,53 @@ def test_time_axes_that_a_box_cannot_show(installed):
             advance.grad(t)
     assert not any("between a launch" in str(warning.message) for warning in given)
     assert x.grad[0] == y.grad[0] == 2**STEPS
+
+
+@ti.kernel
+def gathered(x: ti.types.ndarray(), at: ti.template(), weights: ti.template(), loss: ti.template()):
+    for i in at:
+        loss[None] += x[i] * weights[at[i]] ** 2
+
+
+@pytest.mark.cpu_only
+def test_changes_that_only_the_data_shows(installed):
+    x, at, weights, loss = X.copy(), ti.field(ti.i32, 2), field(X), field(0.0)
+    at[1], loss.grad[None] = 2, 1
+    for _ in range(40):  # past the first launches, and with changes that the gradient does not depend on
+        weights.grad.fill(0)
+        gathered(x, at, weights, loss)
+        weights[1] += 1
+        x[3] += 1
+        gathered.grad(x, at, weights, loss)
+        assert_allclose(weights.grad.to_numpy(), [2 * X[0] * X[0], 0, 2 * X[1] * X[2], 0])
+    gathered(x, at, weights, loss)
+    weights[2] = 5
+    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)overwrites `weights`.*weights\[2\] = 5"):
+        gathered.grad(x, at, weights, loss)
+    gathered(x, at, weights, loss)
+    x *= 2
+    weights.grad.fill(0)
+    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)something has changed `x`.*gathered.grad"):
+        gathered.grad(x, at, weights, loss)
+    assert_allclose([x[0], weights.grad[0]], [2 * X[0], 4 * X[0] ** 2])  # the trial has left no mark
+
+
+@pytest.mark.cpu_only
+def test_an_overwrite_before_the_grad_call_of_a_block(installed):
+    x, loss = field(X), field(0.0)
+    block = ti.ad.grad_replaced(lambda: cubes(x, loss))
+    ti.ad.grad_for(block)(lambda: cubes.grad(x, loss))
+    with pytest.warns(ti_adstack.AdstackWarning, match="overwrites `x`"), ti.ad.Tape(loss):
+        block()
+        double(x)
+
+
+@pytest.mark.cpu_only
+def test_cells_are_freed(installed):
+    loss, x, tree = field(0.0), ti.field(ti.f64), ti.root.pointer(ti.i, 2)
+    tree.dense(ti.i, 2).place(x, x.grad)
+    x[1] = loss.grad[None] = 1
+    cubes(x, loss)
+    tree.deactivate_all()
+    with pytest.warns(ti_adstack.AdstackWarning, match="(?s)overwrites `x`.*deactivate_all"):
+        cubes.grad(x, loss)

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from ti_adstack.capture.lowering import lower
-from ti_adstack.capture.trace import Trace, walk, written_by
+from ti_adstack.capture.trace import CellCall, Trace, walk, written_by
 from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import COMPILING, Context
@@ -104,8 +104,10 @@ class Instance:
         if not isinstance(trace, Trace):
             return []
         given = [(get(args), buffer in self._assigned) for buffer, get in trace.arrays.items()]
-        fields = [(field, field in self._assigned) for field in trace.fields if not field.is_gradient]
-        return fields + [pair for pair in given if is_ndarray(pair[0])]
+        fields = dict.fromkeys(trace.fields, False) | dict.fromkeys(self._assigned - trace.arrays.keys(), True)
+        return [pair for pair in fields.items() if not pair[0].is_gradient] + [
+            pair for pair in given if is_ndarray(pair[0])
+        ]
 
     def writes_other_arrays(self, args: tuple) -> bool:
         """Whether it may write to an array that is no ndarray. It needs no analysis."""
@@ -115,7 +117,9 @@ class Instance:
     def _assigned(self) -> set[Buffer]:
         trace = self._trace or self.seen
         assert isinstance(trace, Trace)
-        return {buffer for node in walk([trace.body]) for buffer in written_by(node)}
+        nodes = list(walk([trace.body]))
+        cleared = (field for node in nodes if isinstance(node, CellCall) for field in node.fields)
+        return {*cleared, *(buffer for node in nodes for buffer in written_by(node))}
 
     def writes_out(self, args: tuple) -> bool:
         """Whether it writes to a numpy array or a tensor."""

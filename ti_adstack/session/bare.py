@@ -57,8 +57,9 @@ def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_un
     if launch.case.resolution.overlaps and not launch.case.model.is_native:
         still_overwritten = functools.partial(registry.events.still_overwritten, launch, args)
         checks.check_overwrites(launch, still_overwritten, matters=functools.partial(_matters, registry))
-    if not is_under_tape:  # which puts values back unseen
-        registry.overwrites.check(launch, functools.partial(_matters, registry))
+    # A Tape puts values back unseen.
+    is_told = not is_under_tape and registry.overwrites.check(launch, functools.partial(_matters, registry))
+    call = registry.overwrites.call_of(launch)
     if launch.case.model.leaves_records:
         launch, recorded = registry.pending.take(launch)
     if checks.races_of(launch):
@@ -69,6 +70,8 @@ def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_un
     backward = Backward.of(launch, Forward.of(launch, is_taped=False), instance.options.budget)
     backward.compile()
     adjoint = backward.command(recorded, is_under_tape, log.note)
+    if (part := registry.spot_checks.spoiled(launch, call, adjoint)) and not is_told:
+        registry.overwrites.warn_of_change(launch, part)
     if is_under_tape:
         adjoint()
     elif annexes.run_bare(adjoint, launch.case.model.touched, lambda: registry.events.leave_cells_alone(since=annexes)):

@@ -10,7 +10,7 @@ from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import annexes, arrays, clearing, graphs, hooks, kernels, sparse_copies, state
+from ti_adstack.host import annexes, arrays, clearing, forward_mode, graphs, hooks, kernels, sparse_copies, state
 from ti_adstack.host.carriers import Carriers
 from ti_adstack.host.elements import Element
 from ti_adstack.host.launching import stock_launch
@@ -91,11 +91,18 @@ class Dispatcher(ModeSwitch, Watching):
         if (tape := runtime.target_tape) is not None:
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_for(tape, launch)
-            if journal:
-                return journal.launch(launch, runtime.grad_replaced, True, args)
         elif journal and journal.written_by_call is not None:
             journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
-        return (launch.untaped or self.untaped_command(launch))()
+        if journal and tape is not None:
+            if not runtime.grad_replaced:
+                return journal.launch(launch, False, True, args)
+            result = journal.launch(launch, True, True, args)
+        else:
+            result = (launch.untaped or self.untaped_command(launch))()
+        if instance not in registry.spot_checks.idle:
+            is_plain = not (self.mode or self.watcher or self.is_on_trial or forward_mode.is_in_no_grad())
+            registry.spot_checks.note(launch, entries[0], is_plain)
+        return result
 
     def untaped_command(self, launch: Launch) -> Command:
         command = launch.untaped or bare.forward_command(launch, self.registry, self.log)
@@ -262,6 +269,7 @@ class Dispatcher(ModeSwitch, Watching):
     def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any:
         tape.adstack_start = time.perf_counter(), commands.busy_seconds()
         self.note_gradients()
+        self.registry.spot_checks.forget()
         annexes.empty()
         sparse_copies.clear_inactive_gradients()
         if self.mode:
@@ -406,6 +414,7 @@ class Dispatcher(ModeSwitch, Watching):
         registry.events.extend(events)
         registry.overwrites.backlog.extend(effects.entries)
         registry.leftovers.forget(effects.written)
+        registry.spot_checks.forget()
         if (tape := runtime.target_tape) is not None and not hasattr(tape, "adstack_is_inner"):
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_of(tape, launches[0].instance)

@@ -24,6 +24,7 @@ from ti_adstack.launch.checks import Matters
 from ti_adstack.launch.launch import Launch
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.footprint import BufferPart
 from ti_adstack.passes.analysis.origins import Origins, origins
 from ti_adstack.session.timelines import UNKNOWN, Timeline, Version
 
@@ -118,23 +119,33 @@ class Overwrites:
         self._runs: dict[Launched, _AwaitingGrad] = {}  # whose `grad` call is still to come
         self._first, self._time, self._taken = Version(0, 0), 0, 0
 
-    def check(self, launch: Launch, matters: Matters) -> None:
+    def call_of(self, launch: Launch) -> Launched:
         if _Differentiated not in launch.derived:
             launch.derived[_Differentiated] = [_Differentiated(Launched.of(launch)), 0]
-        known = launch.derived[_Differentiated]
+        return launch.derived[_Differentiated][0].call
+
+    def check(self, launch: Launch, matters: Matters) -> bool:
+        """Whether it found something."""
+        call, known = self.call_of(launch), launch.derived[_Differentiated]
         known[1] += 1
         if self._taken >= _ALL_CHECKED and known[1] > _FIRST_CALLS:
-            return self.backlog.append(known[0])
+            self.backlog.append(known[0])
+            return False
         self._catch_up()
-        if run := self._runs.pop(known[0].call, None):
-            for need in run.needs:
-                if self._is_lost(need, run, _origins(launch.case)) and matters(launch, need.op.buffer):
-                    reason = (
-                        f"this overwrites `{need.op.buffer.name.removesuffix('[0]')}` between a launch of "
-                        f"`{launch.instance.name}` and its `grad` call, which needs the old values for {need.op.where}."
-                    )
-                    fix = "Put them back or launch the kernel again before the call, or use `with ti.ad.Tape(loss):`."
-                    launch.instance.warn(reason, self._latest(need.key, need.box).where, fix)
+        if (run := self._runs.pop(call, None)) is None:
+            return False
+        lost = (need for need in run.needs if self._is_lost(need, run, _origins(launch.case)))
+        found = [need for need in lost if matters(launch, need.op.buffer)]
+        for need in found:
+            _warn(launch, need.op, self._latest(need.key, need.box).where)
+        return bool(found)
+
+    def warn_of_change(self, launch: Launch, part: BufferPart) -> None:
+        """One that the values have shown."""
+        self._catch_up()
+        array = launch.array_of(part.buffer)
+        latest = self._latest(array.key if array else part.buffer, part.box)
+        _warn(launch, part.op, None if array and array.is_external else latest.where)
 
     def _is_lost(self, need: _Need, run: _AwaitingGrad, known: Origins) -> bool:
         now = self._latest(need.key, need.box)
@@ -211,6 +222,16 @@ class Overwrites:
         return timeline.latest(box) if timeline else self._first
 
 
+def _warn(launch: Launch, read: Op, overwrite: Location | None) -> None:
+    reason = (
+        f"{'this overwrites' if overwrite else 'something has changed'} `{read.buffer.name.removesuffix('[0]')}` "
+        f"between a launch of `{launch.instance.name}` and {'its' if overwrite else 'this'} `grad` call, "
+        f"which needs the old values for {read.where}."
+    )
+    fix = "Put them back or launch the kernel again before the call, or use `with ti.ad.Tape(loss):`."
+    launch.instance.warn(reason, overwrite or calling_line(), fix)
+
+
 def _origins(case: Case) -> Origins:
     model = case.model
     return model.remember(origins, lambda: origins(model.influence, case.intervals))
@@ -228,8 +249,10 @@ def fingerprint(values: Iterable[Any]) -> int | None:
         if isinstance(value, np.ndarray) or hasattr(value, "data_ptr"):
             sample = value.reshape(-1)
             found.append(np.array(sample[:: len(sample) // _SAMPLES + 1].tolist(), np.float64).tobytes())
-        elif not isinstance(value, (ti.Field, ti.Ndarray)):
+        elif not isinstance(value, (ti.Field, ti.Ndarray, ti.SNode)):
             found.append(value)
+    if all(isinstance(value, (int, float)) and value == 0 for value in found):
+        return 0  # as of memory that nothing has written
     with contextlib.suppress(TypeError):
         return hash(tuple(found))
     return None

@@ -19,6 +19,7 @@ from ti_adstack.session.leftovers import Leftovers
 from ti_adstack.session.overwrites import Overwrites
 from ti_adstack.session.pending import Pending
 from ti_adstack.session.python.staging import Staging
+from ti_adstack.session.spot_checks import SpotChecks
 
 _MOST_LAUNCHES = 32_768  # of one kernel, as along a time axis
 _MOST_RECENT = 64
@@ -50,7 +51,7 @@ class Registry:
         self.scratch = Scratch(storage.allocator(self.device), storage.allocator(self.device, zeroed=True))
         self.stores, self.seeds = Stores(self.device), Seeds(state.config().random_seed)
         self.events, self.pending, self.warn = Events(), Pending(), Warner()
-        self.overwrites, self.leftovers = Overwrites(), Leftovers()
+        self.overwrites, self.spot_checks, self.leftovers = Overwrites(), SpotChecks(self.stores), Leftovers()
         self.borrows_arrays = True  # launches with numpy arrays may last
         self.twins = Twins()
         self.has_gradients = False  # once any field or array of the program is known to have one
