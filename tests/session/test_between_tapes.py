@@ -111,3 +111,22 @@ def test_an_array_with_a_view_of_itself_is_refused_only_where_they_meet(each_bac
     assert_allclose(x.grad.to_numpy(), table[1])
     with pytest.raises(ti_adstack.AdstackError, match="share memory"), ti.ad.Tape(loss):
         weigh(table, table[1])
+
+
+def test_a_seed_counts_if_the_kernel_that_writes_it_was_compiled_before_install(start):
+    start()
+    ti_adstack.uninstall()
+    x, loss = (ti.field(ti.f32, (), needs_grad=True) for _ in range(2))
+    out, seed = ti.ndarray(ti.f32, 1, needs_grad=True), np.ones(1, np.float32)
+    out.from_numpy(seed)
+    ti_adstack.install()
+
+    @ti.kernel
+    def triple(out: ti.types.ndarray()):
+        out[0] = 3 * x[None]
+
+    for _ in range(2):
+        out.grad.from_numpy(seed)
+        with ti.ad.Tape(loss):
+            triple(out)
+        assert x.grad[None] == 3

@@ -100,6 +100,9 @@ class Instance:
 
     def memory_of(self, args: tuple) -> list[tuple[Any, bool]]:
         """The buffers of its fields, and its ndarrays, each with whether it is written. It needs no analysis."""
+        if self.seen is None and (self.takes_arrays or self.is_taichis_own):  # it was compiled before `install`
+            with contextlib.suppress(AdstackError):
+                self.capture(args)
         trace = self._trace or self.seen
         if not isinstance(trace, Trace):
             return []
