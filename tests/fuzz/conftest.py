@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from .worker import Worker
+from .checker import Checker
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with closing(Worker(timeout=120)) as opened:
+@pytest.fixture(scope="session")
+def checker(tmp_path_factory):
+    with closing(Checker(tmp_path_factory.mktemp("fuzz"), timeout=300)) as opened:
         yield opened

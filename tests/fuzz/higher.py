@@ -7,10 +7,14 @@ from unittest import mock
 import numpy as np
 import taichi as ti
 
-from . import oracle, runner
+import ti_adstack
+from ti_adstack.derivatives.products import jvp
+
+from . import oracle
 from .case import State, array_specs, import_case, initial_state
-from .oracle.mock import Array
-from .runner import Outcome
+from .oracle.arrays import Array
+from .outcome import Outcome, raised
+from .pool import shared_pool
 from .settings import SETTINGS
 
 STEP = 2e-5
@@ -18,18 +22,15 @@ TOLERANCE = 1e-6  # of the largest entry
 SMOOTHNESS = 1e-5  # how far the differences at two steps may disagree, in the same measure
 
 
-def check(pool, path, setting_names):
-    """As `runner.check`."""
+def check(path, setting_name):
     source, module = path.read_text(), import_case(path)
     start = initial_state(module)
     motion = _motion(source, module.SEED, start)
     try:
         expected, slopes = _slopes(source, start, motion)
     except oracle.Discard as reason:
-        yield Outcome("discarded", kind=str(reason))
-        return
-    for name in setting_names:
-        yield _check_products(pool, module, name, expected, motion, slopes)
+        return Outcome("discarded", str(reason))
+    return _check_products(module, SETTINGS[setting_name], expected, motion, slopes)
 
 
 def _motion(source, seed, start):
@@ -37,7 +38,7 @@ def _motion(source, seed, start):
     rng = np.random.default_rng(seed)
     still = {"loss", *re.findall(r"(\w+)\.fill\(", source)}
     motion = {name: rng.uniform(-1, 1, grad.shape) for name, grad in start.grads.items() if name not in still}
-    for name, index in re.findall(r"(?m)^    (\w+)\[([\d, ]+)\] = ", source):
+    for name, index in re.findall(r"(?m)^ +(\w+)\[([\d, ]+)\] = ", source):
         if name in motion:
             motion[name][tuple(map(int, index.split(",")))] = 0
     return motion
@@ -66,7 +67,7 @@ def _slopes(source, start, motion):
 
     expected, slopes = at(0), State({}, {})
     ends = {k: vars(at(k * STEP).end) for k in (-2, -1, 1, 2)}
-    for part, found in vars(slopes).items():
+    for part, found in (("values", slopes.values), ("grads", slopes.grads)):
         for name in start.grads:
             near, far = ((ends[k][part][name] - ends[-k][part][name]) / (2 * k * STEP) for k in (1, 2))
             if np.abs(near - far).max() > SMOOTHNESS * max(1, np.abs(near).max()):
@@ -93,43 +94,38 @@ def _add_ndarray(loss: ti.template(), values: ti.types.ndarray(), weights: ti.ty
         loss[None] += values[index] * weights[index]
 
 
-def _check_products(pool, module, name, expected, motion, slopes):
-    import ti_adstack
-    from ti_adstack.derivatives.products import jvp
-
-    setting, specs = SETTINGS[name], array_specs(module)
-    arrays = pool.load(specs, expected.start)
+def _check_products(module, setting, expected, motion, slopes):
+    pool, specs = shared_pool(), array_specs(module)
+    arrays = pool.arrays(specs)
+    step = module.program(**arrays)
+    pool.load(specs, expected.start)
     inputs, vectors = [arrays[key] for key in motion], list(motion.values())
     if not inputs:
-        return Outcome("discarded", kind="no input")
+        return Outcome("discarded", "no input")
 
     def scored():
         """The loss becomes a sum of all arrays, each weighted with the gradient that the oracle starts from."""
-        module.program(**arrays)
+        step(False)
         for spec in specs:
             if spec.grad and spec.name != "loss":
-                add = _add_ndarray if spec.ndarray else _add_vectors if spec.components else _add_field
+                add = _add_ndarray if spec.held == "ndarray" else _add_vectors if spec.components else _add_field
                 add(arrays["loss"], arrays[spec.name], expected.start.grads[spec.name])
 
-    ti_adstack.install(**setting.options(budget=max(1024, 10 * expected.elements_written)))
     try:
-        with setting.applied():
+        with setting.installed(budget=max(1024, 10 * expected.elements_written)):
             outputs = [arrays[key] for key in slopes.values]
-            tangents = jvp(lambda: module.program(**arrays), outputs=outputs, inputs=inputs, vectors=vectors)
+            tangents = jvp(lambda: step(False), outputs=outputs, inputs=inputs, vectors=vectors)
             products = ti_adstack.hvp(scored, loss=arrays["loss"], inputs=inputs, vectors=vectors)
-    except Exception as error:
-        excused = setting.may_refuse and isinstance(error, ti_adstack.AdstackError)
-        return runner.raised("refused" if excused else "failed", name, error)
-    finally:
-        ti_adstack.uninstall()
+    except ti_adstack.AdstackError as error:
+        return raised("refused" if setting.excuses(error) else "failed", error)
     for kind, got, wanted in (
         ("wrong tangent", dict(zip(slopes.values, tangents, strict=True)), slopes.values),
         ("wrong product", dict(zip(motion, products, strict=True)), slopes.grads),
         ("not put back", pool.read(specs).values, expected.start.values),
     ):
         if wrong := _difference(got, wanted):
-            return Outcome("failed", name, kind, wrong)
-    return Outcome("passed", name)
+            return Outcome("failed", kind, wrong)
+    return Outcome("passed")
 
 
 def _difference(got, wanted):

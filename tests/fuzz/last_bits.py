@@ -1,29 +1,26 @@
-"""Checks that the backward pass recomputes the very bits of the forward pass. Exits with 1 if any program fails.
+"""Checks that the backward pass recomputes the very bits of the forward pass.
 
 A random simulation in place picks weights by the last bits of its values, through an index or a branch, and adds them
 to the loss. They are random whole numbers, so the loss is exactly their product with their gradient only if both passes
 picked the same.
 """
 
-import argparse
+import functools
 import random
-import sys
-import tempfile
-from pathlib import Path
+import zlib
 
 import numpy as np
 import taichi as ti
 
 import ti_adstack
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This script sits inside its own package.
+from .case import import_case
+from .outcome import Outcome, raised
+from .settings import ARCH, SETTINGS
 
-from fuzz.case import import_case
-from fuzz.settings import ARCH, SETTINGS
-
+RUNS = tuple(f"{dtype}/{name}" for dtype in ("f32", "f64") for name in SETTINGS)
 ROWS, COLUMNS, SITES, STEPS = 150, 100, 4, 24
 _BUDGET_IN_STATES = 9  # fewer than the steps, so that there are replays
-_REFUSED = "refused: "
 
 _HEAD = """import taichi as ti
 
@@ -144,58 +141,34 @@ def _indented(lines):
     return [f"    {line}" for line in lines]
 
 
-class Checker:
-    """Calls `ti.init`, and is valid until the next one."""
-
-    def __init__(self, dtype, folder):
-        ti.init(getattr(ti, ARCH), enable_fallback=False, offline_cache=False, default_fp=dtype, cpu_max_num_threads=3)
-        self.folder, self.bits, self.size = folder, *((ti.i32, 4) if dtype == ti.f32 else (ti.i64, 8))
-        shapes = {"x": ROWS, "a": (ROWS, COLUMNS), "grid": 8, "total": (), "w": (STEPS, SITES, ROWS, 4)}
-        self.fields = {name: ti.field(dtype, shape, needs_grad=True) for name, shape in shapes.items()}
-        self.fields["loss"] = ti.field(ti.f64, (), needs_grad=True)
-
-    def failure(self, seed, setting_name):
-        """What is wrong with one program under one setting, if anything."""
-        setting, fields, rng = SETTINGS[setting_name], self.fields, np.random.default_rng(seed)
-        path = self.folder / f"last_bits_{seed}.py"
-        path.write_text(_Writer(random.Random(seed)).source())
-        for name in ("x", "a"):
-            fields[name].from_numpy(rng.uniform(-1, 1, fields[name].shape).astype(f"f{self.size}"))
-        weights = rng.integers(0, 1000, fields["w"].shape)
-        fields["w"].from_numpy(weights.astype(f"f{self.size}"))
-        ti_adstack.install(**setting.options(budget=_BUDGET_IN_STATES * ROWS * self.size))
-        try:
-            with setting.applied(), ti.ad.Tape(fields["loss"]):
-                import_case(path).program(**fields, bits=self.bits, steps=STEPS if setting.tight_budget else 2)
-        except ti_adstack.AdstackError as error:
-            if setting.may_refuse:
-                return f"{_REFUSED}{error}"
-            raise
-        finally:
-            ti_adstack.uninstall()
-        forward, backward = fields["loss"][None], (weights * fields["w"].grad.to_numpy()).sum()
-        return None if forward == backward else f"the weights picked add up to {forward}, and then to {backward}"
+def numbered_program(seed, number):
+    return _Writer(random.Random(f"{seed}/{number}")).source()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0, help="of the first program")
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="taken in turn")
-    parser.add_argument("--dtype", choices=["f32", "f64"], default="f32")
-    arguments = parser.parse_args()
-    outcomes = []
-    with tempfile.TemporaryDirectory() as folder:
-        checker = Checker(getattr(ti, arguments.dtype), Path(folder))
-        for seed in range(arguments.seed, arguments.seed + arguments.count):
-            setting = arguments.settings[seed % len(arguments.settings)]
-            outcomes.append(checker.failure(seed, setting))
-            if outcomes[-1]:
-                print(f"seed {seed}, {setting}: {outcomes[-1]}", flush=True)
-    passed, refused = outcomes.count(None), sum(str(outcome).startswith(_REFUSED) for outcome in outcomes)
-    print(f"{passed} passed, {refused} refused, {len(outcomes) - passed - refused} failed")
-    return int(passed + refused < len(outcomes))
+@functools.lru_cache(maxsize=1)
+def fields_of(dtype):
+    """Calls `ti.init`."""
+    ti.init(getattr(ti, ARCH), enable_fallback=False, offline_cache=False, default_fp=dtype, cpu_max_num_threads=3)
+    shapes = {"x": ROWS, "a": (ROWS, COLUMNS), "grid": 8, "total": (), "w": (STEPS, SITES, ROWS, 4)}
+    fields = {name: ti.field(dtype, shape, needs_grad=True) for name, shape in shapes.items()}
+    return {**fields, "loss": ti.field(ti.f64, (), needs_grad=True)}
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def check(path, run):
+    dtype, setting_name = run.split("/")
+    bits, size = (ti.i32, 4) if dtype == "f32" else (ti.i64, 8)
+    setting, fields = SETTINGS[setting_name], fields_of(getattr(ti, dtype))
+    rng = np.random.default_rng(zlib.crc32(path.read_bytes()))
+    for name in ("x", "a"):
+        fields[name].from_numpy(rng.uniform(-1, 1, fields[name].shape).astype(f"f{size}"))
+    weights = rng.integers(0, 1000, fields["w"].shape)
+    fields["w"].from_numpy(weights.astype(f"f{size}"))
+    try:
+        with setting.installed(budget=_BUDGET_IN_STATES * ROWS * size), ti.ad.Tape(fields["loss"]):
+            import_case(path).program(**fields, bits=bits, steps=STEPS if setting.tight_budget else 2)
+    except ti_adstack.AdstackError as error:
+        return raised("refused" if setting.excuses(error) else "failed", error)
+    forward, backward = fields["loss"][None], (weights * fields["w"].grad.to_numpy()).sum()
+    if forward != backward:
+        return Outcome("failed", "other bits", f"the weights picked add up to {forward}, and then to {backward}")
+    return Outcome("passed")

@@ -6,6 +6,12 @@ import random
 from dataclasses import dataclass
 from unittest import mock
 
+import ti_adstack
+from ti_adstack.backends.llvm.lanes import LaneChooser
+from ti_adstack.errors import BudgetError, UnsupportedError
+from ti_adstack.host import state
+from ti_adstack.passes.transforms import schedule
+
 ARCH = os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu")
 
 
@@ -20,16 +26,15 @@ class Setting:
     as_if_gpu: bool = False  # a GPU's schedule, stacks and copies, run on the CPU
     any_lanes: bool = False  # each program gets a random loop across its lanes, whatever that costs
 
-    @property
-    def may_refuse(self):
-        return self.strategy == "recompute" or self.tight_budget
+    def excuses(self, error):
+        if isinstance(error, BudgetError):
+            return self.tight_budget
+        return self.strategy == "recompute" and isinstance(error, UnsupportedError)
 
     @contextlib.contextmanager
-    def applied(self):
-        from ti_adstack.backends.llvm.lanes import LaneChooser
-        from ti_adstack.host import state
-        from ti_adstack.passes.transforms import schedule
-
+    def installed(self, budget):
+        """`budget` is a tight one for the program. It stays installed, which keeps what is known of the fields."""
+        options = {"strategy": self.strategy, "backend": self.backend, "deterministic": self.deterministic}
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
                 patches.enter_context(
@@ -40,12 +45,8 @@ class Setting:
                 patches.enter_context(mock.patch.object(LaneChooser, "_cost", lambda *_: costs.random()))
             if self.as_if_gpu:
                 patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("gpu", False, True, 96)))
+            ti_adstack.install(**options, memory_budget=budget if self.tight_budget else None)
             yield
-
-    def options(self, budget):
-        """`budget` is a tight one for the program."""
-        options = {"strategy": self.strategy, "backend": self.backend, "deterministic": self.deterministic}
-        return {**options, "memory_budget": budget} if self.tight_budget else options
 
 
 SETTINGS = {
@@ -62,16 +63,14 @@ SETTINGS = {
     "any-lanes-avx2": Setting(backend="llvm", cpu="avx2", any_lanes=True, as_if_large=True),
     "deterministic": Setting(deterministic=True, as_if_large=True),
     "budget": Setting(tight_budget=True),
+    "budget-taichi": Setting(backend="taichi", tight_budget=True),
     "budget-workers": Setting(tight_budget=True, as_if_large=True),
 }
 if ARCH != "cpu":
     SETTINGS = {name: s for name, s in SETTINGS.items() if s.backend != "llvm" and not s.as_if_gpu}
 
+# Programs take these in turn. What most users run, and what has the most states, comes more often.
+ROTATION = (*SETTINGS, *(name for name in ("auto-llvm", "budget") * 2 + ("budget-workers",) if name in SETTINGS))
+
 # Runs only stock Taichi's forward pass, which checks the generator and the oracle.
-FORWARD = "forward"
-
-
-def select(choice, number):
-    """The names of the settings for program `number`. `choice` is "all", "rotate" or one name."""
-    names = list(SETTINGS)
-    return {"all": names, "rotate": [names[number % len(names)]]}.get(choice, [choice])
+STOCK = "stock"

@@ -4,12 +4,12 @@ import ast
 import time
 
 
-def shrink(source, still_fails, seconds):
+def shrink(source, still_fails, seconds, simplifies):
     """`still_fails(source)` must also reject what an edit broke, such as the use of a deleted local."""
     deadline = time.monotonic() + seconds
     position, progress = 0, False
     while time.monotonic() < deadline:
-        candidates = _candidates(source)
+        candidates = _candidates(source, simplifies)
         if position >= len(candidates):
             if not progress:
                 break
@@ -21,10 +21,11 @@ def shrink(source, still_fails, seconds):
     return source
 
 
-def _candidates(source):
+def _candidates(source, simplifies):
     """No edit adds an access, or moves one to another loop, so none brings in a race."""
     lines = source.splitlines(keepends=True)
-    program = next(node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+    program = ast.parse(source)
+    program = next((node for node in program.body if isinstance(node, ast.FunctionDef)), program)
 
     def without(first, last):
         return "".join(lines[: first.lineno - 1 - len(getattr(first, "decorator_list", []))] + lines[last.end_lineno :])
@@ -36,9 +37,9 @@ def _candidates(source):
                 continue
             for before, node in reversed(list(zip([None, *body], body, strict=False))):
                 first = before if _is_loop_config(before) else node
-                if len(body) > 1 + (first is before) and not _is_loop_config(node):
+                if len(body) > 1 + (first is before) and not _is_loop_config(node) and not isinstance(node, ast.Return):
                     deletions.append(without(first, node))
-                if isinstance(node, (ast.Assign, ast.AugAssign)):
+                if simplifies and isinstance(node, (ast.Assign, ast.AugAssign)):
                     simplifications += _simplified(lines, node.value)
     return deletions + simplifications
 

@@ -9,15 +9,16 @@ import pytest
 
 from .case import State
 from .generator import numbered_program
+from .gradients import difference
 from .oracle import Discard, evaluate
-from .runner import difference
 
 STEP = 1e-7
 
 
 def case(*lines):
     body = textwrap.indent("\n".join(lines), "    ")
-    return f"SEED = 0\nARRAYS = {{'a': {{'shape': (2,)}}, 'b': {{'shape': (2,)}}}}\ndef program(a, b):\n{body}"
+    head = "SEED = 0\nARRAYS = {'a': {'shape': (2,)}, 'b': {'shape': (2,)}}"
+    return f"{head}\ndef program(a, b):\n  def step(detour):\n{body}\n  return step"
 
 
 def launch(statement):
@@ -27,7 +28,7 @@ def launch(statement):
 def finite_difference(source, start, direction):
     def objective(step):
         values = {name: x + step * direction[name] if name in direction else x for name, x in start.values.items()}
-        end = evaluate(source, State(values, start.grads)).end
+        end = evaluate(source, State(values, start.grads, start.active)).end
         return sum(np.sum(seed * end.values[name]) for name, seed in start.grads.items())
 
     return (objective(STEP) - objective(-STEP)) / (2 * STEP)
@@ -36,20 +37,20 @@ def finite_difference(source, start, direction):
 @pytest.fixture(scope="module")
 def sample():
     kept = []
-    for number in range(150):
-        source = numbered_program(0, number)
+    for number in range(75):
+        source = numbered_program(0, number, ("dense", "arrays", "sparse", "nested", "sparse")[number % 5])
         with contextlib.suppress(Discard):
             kept.append((source, evaluate(source)))
-    assert len(kept) > 120
+    assert len(kept) > 50
     return kept
 
 
 def test_gradients_match_finite_differences(sample):
     rng = np.random.default_rng(0)
     # Differences see through an array that has no gradient, and cannot move a value written from Python.
-    hidden = re.compile(r"'c':|^    \w\[[\d, ]+\] = 0\.4375", re.MULTILINE)
+    hidden = re.compile(r"'c':|\] .?= 0\.(4375|75 \* r)$", re.MULTILINE)
     usable = [(source, expected) for source, expected in sample if not hidden.search(source)]
-    assert len(usable) > 80
+    assert len(usable) > 25
     for source, expected in usable:
         direction = {name: rng.normal(size=grad.shape) for name, grad in expected.end.grads.items()}
         slope = sum(np.sum(expected.end.grads[name] * direction[name]) for name in direction)

@@ -1,33 +1,36 @@
-"""A short, repeatable run of the random-program tester. `campaign.py` does long ones."""
+"""A short, repeatable run of each mode, and every saved case. `campaign.py` does long runs."""
 
-import itertools
-import zlib
+from pathlib import Path
 
-from hypothesis import HealthCheck, Phase, assume, given, settings
+import pytest
 
-from .generator import programs
-from .settings import select
+from .checker import Case
+from .modes import MODES
+from .settings import ARCH
+
+# The numbers of the programs, which also pick their settings.
+SAMPLES = {
+    "dense": range(0, 22, 2),
+    "arrays": range(1, 16, 2),
+    "sparse": (0, 1, 8, 15),
+    "nested": (0, 1),
+    "higher": (0, 2),
+    "between": range(4) if ARCH == "cpu" else (),
+    "forward": (0, 1, 25),
+    "last-bits": (8, 12, 13, 17),
+}
 
 
-def test_random_programs(worker, tmp_path):
-    paths = (tmp_path / f"program_{number}.py" for number in itertools.count())
+@pytest.mark.parametrize("mode", [mode for mode, numbers in SAMPLES.items() if numbers])
+def test_random_programs(checker, mode):
+    outcomes = {number: checker.check(Case.numbered(mode, 0, number)) for number in SAMPLES[mode]}
+    assert not {number: str(outcome) for number, outcome in outcomes.items() if outcome.status == "failed"}
+    assert 2 * sum(outcome.status == "passed" for outcome in outcomes.values()) >= len(outcomes)
 
-    # Each step of shrinking is a compilation, so that is left to `campaign.py --case FILE --shrink`.
-    @settings(
-        max_examples=80,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs())
-    def agrees_with_oracle(source):
-        path = next(paths)
-        path.write_text(source)
-        # The setting follows from the program, so hypothesis's replay of a failure is the same check.
-        outcome = worker.check(path, select("rotate", zlib.crc32(source.encode())))[0]
-        assume(outcome.status != "discarded")
-        assert outcome.status != "failed", f"{path}: {outcome}"
 
-    agrees_with_oracle()
+def test_saved_cases(checker):
+    """In one test, so that they share a process."""
+    paths = sorted(Path(__file__).with_name("cases").glob("*.py"))
+    cases = {path.stem: Case.read(path) for path in paths}
+    outcomes = {name: checker.check(case) for name, case in cases.items() if MODES[case.mode].knows(case.setting)}
+    assert not {name: str(outcome) for name, outcome in outcomes.items() if outcome.status != "passed"}

@@ -1,5 +1,5 @@
+# mode dense, setting auto-llvm
 # The trips of the inner loop follow a counter that has no bound.
-# ruff: noqa
 import taichi as ti
 
 SEED = 356
@@ -35,5 +35,8 @@ def program(loss, a, b, m, v):
                 s6 += (0.25)
             loss[None] += s4 + s5 + s6
 
-    kernel0(8, -0.5625)
-    kernel1(9, -0.5625)
+    def step(detour):
+        kernel0(8, -0.5625)
+        kernel1(9, -0.5625)
+
+    return step

@@ -1,5 +1,5 @@
+# mode dense, setting auto-llvm
 # The adjoint needs no old value of these products, so nothing is recorded.
-# ruff: noqa
 import taichi as ti
 
 SEED = 332
@@ -8,8 +8,8 @@ ARRAYS = {
     'a': {'shape': (3,)},
     'b': {'shape': (3,)},
     'm': {'shape': (3, 40)},
-    'p': {'shape': (3,), 'ndarray': True},
-    'q': {'shape': (3, 40), 'ndarray': True},
+    'p': {'shape': (3,), 'held': 'ndarray'},
+    'q': {'shape': (3, 40), 'held': 'ndarray'},
 }
 
 
@@ -22,4 +22,7 @@ def program(loss, a, b, m, p, q):
             ti.atomic_mul(b[I[0]], 1.0 + 0.25 * ti.sin((s6 * s6)))
             ti.atomic_mul(b[2], 1.0 + 0.25 * ti.sin(s6))
 
-    kernel1(3, 0.3125)
+    def step(detour):
+        kernel1(3, 0.3125)
+
+    return step

@@ -1,5 +1,5 @@
+# mode dense, setting auto-llvm
 # A stack that the LLVM back end finds dead was still asked for its size.
-# ruff: noqa
 import taichi as ti
 
 SEED = 345
@@ -7,7 +7,7 @@ ARRAYS = {
     'loss': {'shape': ()},
     'm': {'shape': (1, 40)},
     'v': {'shape': (1,), 'components': 3},
-    'p': {'shape': (1,), 'ndarray': True},
+    'p': {'shape': (1,), 'held': 'ndarray'},
     'c': {'shape': (1,), 'grad': False},
 }
 
@@ -24,5 +24,7 @@ def program(loss, m, v, p, c):
                 t0 += v[ti.max(0, ti.min(e1, 0))][(2 * n)]
         p[n % 1] = t0
 
+    def step(detour):
+        kernel0(1, 1.0625, p)
 
-    kernel0(1, 1.0625, p)
+    return step

@@ -12,6 +12,7 @@ from taichi._lib import core
 
 import ti_adstack
 
+from ..outcome import Outcome
 from ..settings import ARCH
 from .expressions import FLOATS, INTEGERS, SIZE, WIDE
 from .programs import OUTPUTS, SHARED_UPDATES
@@ -29,10 +30,6 @@ ARGUMENTS = (7, 201, 0.3)
 
 def uses_fast_math(config):
     return CONFIGS[config].get("fast_math", True)
-
-
-class StockFailsError(Exception):
-    """Stock Taichi cannot compile the program, so it has no meaning to compare with."""
 
 
 def _inputs(random, type, fast_math):
@@ -99,14 +96,18 @@ def _launch_ours(kernel, backend):
 memory_for = functools.lru_cache(maxsize=1)(Memory)
 
 
-def run_on_stock(path, config):
-    try:
-        return memory_for(config).results(path)
-    except Exception as error:
-        raise StockFailsError(str(error).strip().splitlines()[-1]) from None
+def on_stock(path, config):
+    return memory_for(config).results(path)
 
 
-def difference(path, config, backend, expected):
+def check(path, config, expected):
+    for backend in BACKENDS:
+        if found := _difference(path, config, backend, expected):
+            return Outcome("failed", f"differs on {backend}", found)
+    return Outcome("passed")
+
+
+def _difference(path, config, backend, expected):
     """Describes the first result that is not stock's, if there is one."""
     memory = memory_for(config)
     for name, got in memory.results(path, backend).items():
@@ -116,5 +117,5 @@ def difference(path, config, backend, expected):
             same = (same & (np.signbit(got) == np.signbit(wanted))) | (np.isnan(got) & np.isnan(wanted))
         if got.dtype.kind != wanted.dtype.kind or not same.all():
             at = tuple(np.argwhere(~same)[0].tolist()) if not same.all() else 0
-            return f"{backend}: {name}[{at}] is {got[at]!r}, and on stock {wanted[at]!r} ({(~same).sum()} differ)"
+            return f"{name}[{at}] is {got[at]!r}, and on stock {wanted[at]!r} ({(~same).sum()} differ)"
     return None

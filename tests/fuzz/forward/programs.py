@@ -39,7 +39,7 @@ class _Statements(Expressions):
         value = self.float(scope, 1) if returned[0] == "f" else f"tally + {self.integer(scope, 1)}"
         body = [*prologue, tally, *loops, f"return {value}"]
         kernel = ["@ti.kernel", f"def run(n: ti.i32, w: ti.u8, s: ti.f32) -> ti.{returned}:", *_indented(body)]
-        lines = ["# ruff: noqa", "import taichi as ti", "", "", "def program(m):", *_indented([*kernel, "return run"])]
+        lines = ["import taichi as ti", "", "", "def program(m):", *_indented([*kernel, "return run"])]
         return "\n".join([*lines, ""])
 
     def top_level_loop(self, shared):

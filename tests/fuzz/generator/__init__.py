@@ -1,26 +1,34 @@
-"""Random programs, as the source of case files."""
+"""Random programs, as the source of case files.
 
+A program has one of these flavours:
+
+    plain     dense fields and ndarrays, with writes of constants from Python
+    dense     the same, with floats that pass through Python, templates that may alias, and frozen functions
+    arrays    as dense, but most memory is in ndarrays, numpy arrays and tensors
+    sparse    as dense, but most memory is in sparse fields
+    nested    a Tape or a `kernel.grad()` inside the Tape
+"""
+
+import importlib.util
 import random
 
-from hypothesis import strategies
-
-from ..case import ArraySpec
+from ..case import ARGUMENTS, SPARSE, ArraySpec
 from .kernels import func, kernel, mentioned
+from .nesting import nested_step, scorer
 from .scope import Dice
 from .statements import indent
+from .steps import StepWriter
 
 # Lengths around the vector widths, each with the row length of its 2D arrays. Few shapes keep the pool small.
 SHAPES = ((3, 40), (1, 40), (7, 17), (8, 40), (9, 5), (15, 16), (17, 33), (33, 8), (65, 9))
+SPARSE_SHAPES = ((8, 16), (20, 8))
+NESTED_SHAPES = ((3, 40), (9, 5), (17, 4))
+_TENSOR = "tensor" if importlib.util.find_spec("torch") else "ndarray"
 
 
-@strategies.composite
-def programs(draw):
-    return _program(Dice(lambda n: draw(strategies.integers(0, n - 1))))
-
-
-def numbered_program(seed, number):
-    """The same distribution of choices without hypothesis, so any program of a campaign can be made on its own."""
-    return _program(Dice(random.Random(f"{seed}/{number}").randrange))
+def numbered_program(seed, number, flavour="plain"):
+    """Any program of a campaign can be made on its own."""
+    return _program(Dice(random.Random(f"{flavour}/{seed}/{number}").randrange), flavour)
 
 
 def _declarations(dice, size, width):
@@ -28,68 +36,71 @@ def _declarations(dice, size, width):
     optional = (
         (50, "m", {"shape": (size, width)}),
         (30, "v", {**line, "components": 3}),
-        (30, "p", {**line, "ndarray": True}),
-        (15, "q", {"shape": (size, width), "ndarray": True}),
+        (30, "p", {**line, "held": "ndarray"}),
+        (15, "q", {"shape": (size, width), "held": "ndarray"}),
         (20, "g", {"shape": (4,)}),
         (20, "c", {**line, "grad": False}),
         (35, "z", {**line, "zeros": True}),
         (45, "k", {**line, "grad": False, "ints_below": size}),
     )
     chosen = {name: keywords for percent, name, keywords in optional if dice.chance(percent)}
-    return {"loss": {"shape": ()}, "a": line, "b": line, **chosen}
+    return {"loss": {"shape": ()}, "a": dict(line), "b": dict(line), **chosen}
 
 
-def _python_write(dice, arrays, used, covered):
-    """`x[i] = v` goes only to an array that earlier launches touched everywhere or nowhere."""
-    specs = [spec for spec in arrays.values() if spec.name not in ("loss", "z")]
-    scalars = [spec for spec in specs if not spec.components]
-    choices = [spec for spec in scalars if spec.name in covered] * 4 + [s for s in scalars if s.name not in used]
-    if choices and dice.chance(65):
-        spec = dice.pick(choices)
-        index = ", ".join(str(dice.below(extent)) for extent in spec.shape)
-        return f"{spec.name}[{index}] = {0 if spec.ints_below else 0.4375}"
-    spec = dice.pick(specs)
-    used.add(spec.name)
-    covered.add(spec.name)
-    return f"{spec.name}.fill({0 if spec.ints_below else 0.6875})"
+def _rehouse(dice, declarations, flavour):
+    """Most arrays of one program are held alike, so that one can be passed for another."""
+    kinds = {"arrays": ("ndarray", _TENSOR), "sparse": SPARSE}.get(flavour)
+    usual = kinds and dice.pick(kinds)
+    for name, keywords in declarations.items():
+        if flavour == "nested":
+            keywords["seeded"] = False  # An inner derivative would take the seeds for its own.
+        elif flavour == "arrays" and name in "ck":
+            keywords["held"] = dice.pick(("numpy", "numpy", *kinds))
+        elif flavour == "arrays" and name != "loss" and dice.chance(85):
+            keywords["held"] = usual if dice.chance(80) else dice.pick(kinds)
+        elif flavour == "sparse" and name in "abmv" and dice.chance(75):
+            keywords["held"] = usual if dice.chance(70) else dice.pick((*kinds, "dynamic"))
 
 
-def _launches(dice, kernels, arrays, size):
-    order = kernels + [dice.pick(kernels) for _ in range(dice.pick((0, 0, 1, 1, 2, 3)))]
-    lines, used, covered = [], set(), set()
-    for launched in order[:4]:
-        if dice.chance(25 if lines else 5):
-            lines.append(_python_write(dice, arrays, used, covered))
-        n = dice.pick((size, size, size // 2, min(size, 2), size - 1, dice.below(size + 1)))
-        arguments = [str(n), dice.pick(("0.3125", "-0.5625", "1.0625")), *launched.ndarrays]
-        lines.append(f"{launched.name}({', '.join(arguments)})")
-        used.update(mentioned(arrays, launched.lines))
-        covered |= launched.covered
-    if len(order) == 1 and dice.chance(30):
-        # A longer run of steps gives a Tape on a small budget something to replay.
-        lines[-1:] = [f"for _ in range({dice.between(4, 8)}):", "    " + lines[-1]]
-    return lines
-
-
-def _program(dice):
-    size, width = dice.pick(SHAPES)
+def _program(dice, flavour):
+    size, width = dice.pick({"sparse": SPARSE_SHAPES, "nested": NESTED_SHAPES}.get(flavour, SHAPES))
     declarations = _declarations(dice, size, width)
+    is_nested, is_plain = flavour == "nested", flavour == "plain"
+    if is_nested:
+        declarations["energy"] = {"shape": ()}
+    _rehouse(dice, declarations, flavour)
     arrays = {name: ArraySpec(name, **keywords) for name, keywords in declarations.items()}
+    templates = "ab" if not is_plain and dice.chance(25) else ""
+    passed = [name for name, spec in arrays.items() if spec.held in ARGUMENTS or name in templates]
+    frozen = None if is_plain else dice.weighted((6, None), (3, "step"), (1, "tape"))
+    reads = not (is_plain or is_nested or frozen) and dice.chance(50)
+
     funcs = {"f": func(dice, "f")} if dice.chance(25) else {}
-    count = dice.weighted((11, 1), (7, 2), (2, 3))
+    count = dice.weighted((11, 1), (7, 2), (0 if is_nested else 2, 3))
+    shares = (dice.between(2, 4), dice.between(1, 2), 1)[:count] if count > 1 else (dice.between(2, 6 - 2 * is_nested),)
+    visible = {name: spec for name, spec in arrays.items() if not (is_nested and name == "loss")}
     kernels = [
-        kernel(dice, f"kernel{number}", arrays, tuple(funcs), size, dice.between(2, 6) if count == 1 else share)
-        for number, share in enumerate((dice.between(2, 4), dice.between(1, 2), 1)[:count])
+        kernel(dice, f"kernel{number}", visible, passed, tuple(funcs), size, share, reads)
+        for number, share in enumerate(shares)
     ]
-    body = [line for made in kernels for line in (*made.lines, "")] + _launches(dice, kernels, arrays, size)
+    body = [line for made in kernels for line in (*made.lines, "")]
+    used = {name: arrays[name] for name in mentioned(arrays, ["loss a b energy", *body])}
+    writer = StepWriter(dice, used, size, is_frozen=bool(frozen), reads=reads)
+    helpers, step = nested_step(writer, kernels) if is_nested else ([], writer.step(kernels))
+    for name in writer.deactivated:
+        declarations[name]["seeded"] = False  # The seed would go with the cell.
+    if flavour == "sparse" and dice.chance(50):
+        helpers, call = scorer("score", "loss", used)
+        step.append(call)
+    body += [*helpers, "def step(detour):", *indent(step), "", "return step"]
     for name in mentioned(funcs, body):
         body = [*funcs[name], "", *body]
     names = mentioned(arrays, ["loss", *body])
     lines = [
-        "# ruff: noqa",
         "import taichi as ti",
         "",
         f"SEED = {dice.below(1000)}",
+        *[f"FROZEN = {frozen!r}"] * bool(frozen),
         "ARRAYS = {",
         *indent(f"{name!r}: {declarations[name]}," for name in names),
         "}",

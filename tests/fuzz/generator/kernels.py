@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from ..case import ARGUMENTS
 from . import expressions as ex
 from . import statements as st
 from .scope import ATOMIC_MODES, Access, Int, Scope
@@ -12,8 +13,14 @@ from .scope import ATOMIC_MODES, Access, Int, Scope
 class Kernel:
     name: str
     lines: list
-    ndarrays: list
+    parameters: list  # The arrays that it takes as arguments.
     covered: set  # The arrays of which every launch surely writes every element.
+    uses: list  # For each parallel loop, the `Access` of each array that it mentions.
+    returns: bool
+
+    def may_alias(self, first, second):
+        """Whether it is still free of races if two parameters are one array."""
+        return all(use[first] == use[second] for use in self.uses if first in use and second in use)
 
 
 def mentioned(names, lines):
@@ -27,12 +34,23 @@ def func(dice, name):
     return ["@ti.func", f"def {name}(x, y, n):", *st.indent(body)]
 
 
-def kernel(dice, name, arrays, funcs, size, statements):
-    """The kernel takes an int `n` in [0, size], a float `h`, and the ndarrays that it uses."""
-    access = {key: Access({"loss": "add", "z": "read"}.get(key, "free")) for key in arrays}
+def definition(name, parameters, body, returns=False):
+    """`parameters` has text for scalars, and an `ArraySpec` for arrays."""
+
+    def annotated(spec):
+        element = f"ti.types.vector({spec.components}, ti.f64)" if spec.components else ""
+        return f"{spec.name}: " + (f"ti.types.ndarray({element})" if spec.held in ARGUMENTS else "ti.template()")
+
+    listed = ", ".join(p if isinstance(p, str) else annotated(p) for p in parameters)
+    return ["@ti.kernel", f"def {name}({listed}){' -> ti.f64' * returns}:", *st.indent(body)]
+
+
+def kernel(dice, name, arrays, passed, funcs, size, statements, may_return):
+    """The kernel takes an int `n` in [0, size], a float `h`, and those of the arrays named in `passed` that it uses."""
+    access = {key: Access("read" if spec.zeros else "free" if spec.shape else "add") for key, spec in arrays.items()}
     scope = Scope(dice, arrays, access, funcs, ints=(Int("n", 0, size),), floats=("h",))
-    body, covered = [], set()
-    if dice.chance(25):
+    body, covered, uses = [], set(), []
+    if dice.chance(50 if may_return else 25):
         local = dice.name("t")
         body.append(f"{local} = {ex.real(scope)}")
         scope = scope.plus(floats=local, carried=local)
@@ -42,15 +60,17 @@ def kernel(dice, name, arrays, funcs, size, statements):
             body += st.simple(scope)
         form = dice.weighted((16, "parallel"), (3, "serial"), (1, "while"))
         if form == "parallel":
-            body += parallel_loop(scope, size, statements // loops, covered)
+            body += parallel_loop(scope, size, statements // loops, covered, uses)
         elif form == "serial":
             body += serial_loop(scope, size, statements // loops)
         else:
             body += st.while_loop(scope, statements // loops)
     body += [st.write(scope, f"{local} * {ex.load(scope)}") for local in scope.carried]
-    ndarrays = mentioned([key for key, spec in arrays.items() if spec.ndarray], body)
-    parameters = ", ".join(["n: ti.i32", "h: ti.f64", *(f"{key}: ti.types.ndarray()" for key in ndarrays)])
-    return Kernel(name, ["@ti.kernel", f"def {name}({parameters}):", *st.indent(body)], ndarrays, covered)
+    returns = may_return and bool(scope.carried)
+    body += [f"return {scope.carried[0]}"] if returns else []
+    parameters = mentioned(passed, body)
+    lines = definition(name, ["n: ti.i32", "h: ti.f64", *(arrays[key] for key in parameters)], body, returns)
+    return Kernel(name, lines, parameters, covered, uses, returns)
 
 
 def serial_loop(scope, size, statements):
@@ -64,7 +84,7 @@ def parallel_header(scope, size):
     """Returns the `for` line, its indices, the shape that they lie in, and whether they cover it."""
     dice = scope.dice
     spec = dice.pick([spec for spec in scope.arrays.values() if spec.shape[:1] == (size,)])
-    form = dice.weighted((9, "range"), (3, "struct"), (2, "ndrange"), (2, "grouped"))
+    form = dice.weighted((3 if spec.is_sparse else 9, "range"), (3, "struct"), (2, "ndrange"), (2, "grouped"))
     if form == "range":
         inside = ("1", Int("i", 1, size - 2), size - 1)
         start, i, end = dice.weighted(
@@ -80,11 +100,12 @@ def parallel_header(scope, size):
     source = f"ti.ndrange{shape}" if form == "ndrange" else spec.name
     names = [f"I[{axis}]" if form == "grouped" else "ij"[axis] for axis in range(len(shape))]
     header = f"for I in ti.grouped({source}):" if form == "grouped" else f"for {', '.join(names)} in {source}:"
-    return header, [Int(name, 0, extent - 1) for name, extent in zip(names, shape, strict=False)], shape, True
+    indices = [Int(name, 0, extent - 1) for name, extent in zip(names, shape, strict=False)]
+    return header, indices, shape, form == "ndrange" or not spec.is_sparse
 
 
 def choose_access(dice, spec, indices, shape):
-    if spec.name == "loss":
+    if not spec.shape:
         return Access("add")
     if spec.zeros:
         return Access("read")
@@ -101,12 +122,14 @@ def choose_access(dice, spec, indices, shape):
     return Access("own", tuple(owner))
 
 
-def parallel_loop(scope, size, statements, covered):
+def parallel_loop(scope, size, statements, covered, uses):
     dice = scope.dice
     header, indices, shape, whole = parallel_header(scope, size)
     access = {name: choose_access(dice, spec, indices, shape) for name, spec in scope.arrays.items()}
     if all(access[name].mode in ATOMIC_MODES for name in "ab"):
         access["a"] = Access("read")
+    if dice.chance(30) and access["a"].mode not in ATOMIC_MODES:
+        access["b"] = access["a"] if access["a"].mode == "own" else access["b"]  # so that they may be one array
     reductions = {name: dice.pick(("add", "add", *ATOMIC_MODES)) for name in scope.carried if dice.chance(70)}
     floats = tuple(name for name in scope.floats if name not in reductions)
     inner = scope.inside_loop(shape[0] * (shape[1:] or (1,))[0], *indices, can_break=False)
@@ -122,4 +145,5 @@ def parallel_loop(scope, size, statements, covered):
     if reductions:
         body += st.reduction(inner)
     body += st.block(inner, statements, declarations=dice.pick((1, 1, 2, 2, 3)) if statements > 1 else 1)
+    uses.append({name: access[name] for name in mentioned(access, body)})
     return [header, *st.indent(body)]

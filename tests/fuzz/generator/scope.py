@@ -7,7 +7,7 @@ ATOMIC_MODES = ("add", "min", "max", "mul")
 
 
 class Dice:
-    """Every random choice goes through `below(n)`, so hypothesis or a seeded generator can drive it."""
+    """Every random choice goes through `below(n)`, of a seeded generator."""
 
     def __init__(self, below):
         self.below = below

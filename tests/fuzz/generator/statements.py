@@ -80,6 +80,7 @@ def simple(scope):
         (6 * bool(scope.counters), counter_update),
         (3 * bool(scope.reductions), reduction),
         (int(any(spec.ints_below for spec in scope.arrays_in("own", "free"))), index_store),
+        (8 * bool(_lists(scope)), append),
     )(scope)
 
 
@@ -138,12 +139,28 @@ def index_store(scope):
     return [f"{ex.element(scope, spec)} = ({ex.integer(scope)} + 1) % {spec.ints_below}"]
 
 
+def _lists(scope):
+    """The dynamic fields with a row that no other iteration uses."""
+    rows = [spec for spec in scope.arrays_in("own", "free") if spec.held == "dynamic" and len(spec.shape) == 2]
+    return [spec for spec in rows if len(owner := scope.access[spec.name].owner) < 2 and "I" not in owner]
+
+
+def append(scope):
+    spec = scope.dice.pick(_lists(scope))
+    owner, row = scope.access[spec.name].owner, scope.dice.name("row")
+    return [
+        f"{row} = {owner[0] if owner else ex.index(scope, spec.shape[0])}",
+        f"if {spec.name}[{row}].length() < {spec.shape[1]}:",
+        f"    {spec.name}[{row}].append({ex.real(scope)})",
+    ]
+
+
 def write(scope, value=None, spec=None):
     """One line that updates an array, in a way that the enclosing loop allows."""
     dice = scope.dice
     if spec is None:
         specs = [spec for spec in scope.arrays_in("own", "free", *ATOMIC_MODES) if not spec.ints_below]
-        spec = dice.pick(specs + [spec for spec in specs if spec.name != "loss"] * 2)
+        spec = dice.pick(specs + [spec for spec in specs if spec.shape] * 2)
     mode = scope.access[spec.name].mode
     if spec.components and mode in ("own", "free", "add") and value is None and dice.chance(60):
         operator = "+=" if mode == "add" else dice.pick(("=", "+=", "*="))

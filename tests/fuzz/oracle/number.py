@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import operator
 
 TIE = 1e-9
 LARGEST_VALUE = 1e4
 LARGEST_ADJOINT = 1e6
 
-_clock = itertools.count()
+now = itertools.count().__next__
 
 
 class Discard(Exception):
@@ -25,28 +26,37 @@ def value_of(x):
     return x.value if isinstance(x, Number) else x
 
 
-def _add(a, b):
-    return Number(value_of(a) + value_of(b), (a, 1.0), (b, 1.0))
+def _binary(function, by_first, by_second):
+    slopes = (by_first, by_second)
+
+    def apply(a, b):
+        value = function(value_of(a), value_of(b))
+        return Number(value, (a, b), slopes) if isinstance(a, Number) or isinstance(b, Number) else value
+
+    return apply
 
 
-def _subtract(a, b):
-    return Number(value_of(a) - value_of(b), (a, 1.0), (b, -1.0))
+def _unary(function, slope):
+    return lambda a: Number(function(a.value), (a,), (slope,)) if isinstance(a, Number) else function(a)
 
 
-def _multiply(a, b):
-    x, y = value_of(a), value_of(b)
-    return Number(x * y, (a, y), (b, x))
+_add = _binary(operator.add, lambda x, y: 1.0, lambda x, y: 1.0)
+_subtract = _binary(operator.sub, lambda x, y: 1.0, lambda x, y: -1.0)
+_multiply = _binary(operator.mul, lambda x, y: y, lambda x, y: x)
+_divide = _binary(operator.truediv, lambda x, y: 1 / y, lambda x, y: -x / y / y)
+_power = _binary(operator.pow, lambda x, y: y * x ** (y - 1), lambda x, y: x**y * log(x))
+atan2 = _binary(math.atan2, lambda y, x: x / (x * x + y * y), lambda y, x: -y / (x * x + y * y))
+sin = _unary(math.sin, lambda x: cos(x))
+cos = _unary(math.cos, lambda x: -sin(x))
+tanh = _unary(math.tanh, lambda x: 1 - tanh(x) ** 2)
+exp = _unary(math.exp, lambda x: exp(x))
+log = _unary(math.log, lambda x: 1 / x)
+sqrt = _unary(math.sqrt, lambda x: 0.5 / sqrt(x))
 
 
-def _divide(a, b):
-    x, y = value_of(a), value_of(b)
-    return Number(x / y, (a, 1 / y), (b, -x / y / y))
-
-
-def _power(a, b):
-    x, y = value_of(a), value_of(b)
-    by_exponent = x**y * math.log(x) if isinstance(b, Number) else 0.0
-    return Number(x**y, (a, y * x ** (y - 1)), (b, by_exponent))
+def copy(a):
+    """A number with an adjoint of its own."""
+    return Number(value_of(a), (a,), (lambda x: 1.0,))
 
 
 def less(a, b):
@@ -59,14 +69,13 @@ def less(a, b):
 
 
 class Number:
-    __slots__ = ("born", "slopes", "value")
+    __slots__ = ("born", "operands", "slopes", "value")
 
-    def __init__(self, value, *slopes):
+    def __init__(self, value, operands=(), slopes=()):
         if not abs(value) <= LARGEST_VALUE:
             raise Discard("blow-up")
-        self.value = value
-        self.slopes = slopes  # (operand, partial derivative) pairs
-        self.born = next(_clock)
+        self.value, self.operands, self.born = value, operands, now()
+        self.slopes = slopes  # The partial derivatives, as functions of the operands or of their values.
 
     __add__, __radd__ = _operator(_add)
     __sub__, __rsub__ = _operator(_subtract)
@@ -77,29 +86,7 @@ class Number:
     __ge__, __le__ = _operator(lambda a, b: not less(a, b))
 
     def __neg__(self):
-        return Number(-self.value, (self, -1.0))
-
-
-def _unary(function, slope):
-    def apply(a):
-        if not isinstance(a, Number):
-            return function(a)
-        return Number(function(a.value), (a, slope(a.value)))
-
-    return apply
-
-
-sin = _unary(math.sin, math.cos)
-cos = _unary(math.cos, lambda x: -math.sin(x))
-tanh = _unary(math.tanh, lambda x: 1 - math.tanh(x) ** 2)
-exp = _unary(math.exp, math.exp)
-log = _unary(math.log, lambda x: 1 / x)
-sqrt = _unary(math.sqrt, lambda x: 0.5 / math.sqrt(x) if x else math.inf)
-
-
-def atan2(a, b):
-    y, x = value_of(a), value_of(b)
-    return Number(math.atan2(y, x), (a, x / (x * x + y * y)), (b, -y / (x * x + y * y)))
+        return self * -1.0
 
 
 def minimum(a, b):
@@ -121,24 +108,28 @@ def away_from_integers(a):
     return value_of(a)
 
 
-def backpropagate(seeds):
-    """Maps every number that the (output, adjoint) pairs depend on to its adjoint."""
-    adjoints = {}
+def backpropagate(seeds, since=None):
+    """Maps every number that the (output, adjoint) pairs depend on to its adjoint.
+
+    With `since`, which is from `now()`, it stops at older numbers, and the adjoints can be differentiated in turn.
+    """
+    adjoints, oldest = {}, since or -1
     pending = [output for output, _ in seeds]
     while pending:
         number = pending.pop()
         if isinstance(number, Number) and number not in adjoints:
             adjoints[number] = 0.0
-            pending.extend(operand for operand, _ in number.slopes)
+            pending += number.operands if number.born > oldest else ()
     for output, seed in seeds:
         if isinstance(output, Number):
             adjoints[output] += seed
     for number in sorted(adjoints, key=lambda n: -n.born):
         adjoint = adjoints[number]
-        if not abs(adjoint) <= LARGEST_ADJOINT:
+        if not abs(value_of(adjoint)) <= LARGEST_ADJOINT:
             raise Discard("blow-up")
-        if adjoint:  # Zero contributes zero, even through an infinite slope.
-            for operand, slope in number.slopes:
+        if adjoint != 0 and number.born > oldest:  # Zero contributes zero, even through an infinite slope.
+            at = number.operands if since else [value_of(operand) for operand in number.operands]
+            for operand, slope in zip(number.operands, number.slopes, strict=True):
                 if isinstance(operand, Number):
-                    adjoints[operand] += adjoint * slope
+                    adjoints[operand] += adjoint * slope(*at)
     return adjoints

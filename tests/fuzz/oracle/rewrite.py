@@ -1,6 +1,7 @@
 """Rewrites a case where Taichi and Python read the same syntax differently."""
 
 import ast
+import functools
 
 
 def _statement(text):
@@ -44,5 +45,6 @@ class _AsPython(ast.NodeTransformer):
         return _statement(f"{ast.unparse(target)} = ti.by_value({value})")
 
 
+@functools.lru_cache(maxsize=1)
 def as_python(source):
     return compile(ast.fix_missing_locations(_AsPython().visit(ast.parse(source))), "<oracle>", "exec")

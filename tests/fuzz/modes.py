@@ -1,0 +1,70 @@
+"""The kinds of random program, each with its check."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import generator, gradients, higher, last_bits
+from .between import comparison as between
+from .between import programs as between_programs
+from .forward import comparison as forward
+from .forward import programs as forward_programs
+from .settings import ROTATION, STOCK
+
+
+@dataclass(frozen=True)
+class Mode:
+    program: Callable  # (seed, number, setting) -> source
+    check: Callable  # (path, setting, and what `on_stock` gave) -> Outcome
+    settings: tuple  # Programs take them in turn.
+    share: int  # of a mixed campaign, in per cent
+    process: str = ""  # Modes with the same check share one, unless this tells them apart.
+    lifetime: int = 400  # checks that one process can stand
+    streak: int = 1  # programs in a row with one setting, where a change is costly
+    on_stock: Callable | None = None  # (path, setting) -> what to compare with. It runs in a process of its own.
+    simplifies: bool = True  # Whether shrinking may replace an expression by a part of it.
+
+    def knows(self, setting):
+        return setting in self.settings or (setting == STOCK and self.check is gradients.check)
+
+    def setting_of(self, number):
+        return self.settings[number // self.streak % len(self.settings)]
+
+
+def _generated(flavour, seed, number, setting):
+    return generator.numbered_program(seed, number, flavour)
+
+
+def _of_gradients(flavour, share, check=gradients.check, **keywords):
+    return Mode(functools.partial(_generated, flavour), check, ROTATION, share, **keywords)
+
+
+MODES = {
+    "dense": _of_gradients("dense", 25),
+    "arrays": _of_gradients("arrays", 22),
+    # A Taichi program has room for 1,024 nodes, of which sparse fields and twins take many.
+    "sparse": _of_gradients("sparse", 24, process="sparse"),
+    "nested": _of_gradients("nested", 10, process="nested"),
+    "higher": _of_gradients("plain", 4, higher.check, lifetime=40),
+    "between": Mode(
+        lambda seed, number, _: between_programs.numbered_program(seed, number),
+        between.check,
+        tuple(between.OPTIONS),
+        share=10,
+        streak=50,
+        on_stock=between.on_stock,
+        simplifies=False,
+    ),
+    "forward": Mode(
+        lambda seed, number, config: forward_programs.numbered_program(seed, number, forward.uses_fast_math(config)),
+        forward.check,
+        tuple(forward.CONFIGS),
+        share=3,
+        streak=25,
+        on_stock=forward.on_stock,
+        simplifies=False,  # A simpler expression could lose what keeps it defined.
+    ),
+    "last-bits": Mode(
+        lambda seed, number, _: last_bits.numbered_program(seed, number), last_bits.check, last_bits.RUNS, share=2
+    ),
+}
