@@ -7,8 +7,8 @@ import pytest
 import taichi as ti
 from numpy.testing import assert_array_equal
 
-from ti_adstack.backends.llvm.addressing import flatten_addresses
 from ti_adstack.backends.llvm.lanes import LaneChooser
+from ti_adstack.backends.llvm.sparse import lower_addresses
 from ti_adstack.errors import Location
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Buffer, Param, Program, Space, i32
@@ -119,7 +119,7 @@ def test_a_row_of_cells_is_one_bundle_until_a_write_comes_between():
         return []
 
     b.parallel([i32(64)], iteration)
-    program = flatten_addresses(Program("by_hand", b.where, b.finish()))
+    program = lower_addresses(Program("by_hand", b.where, b.finish()))
     [lanes] = LaneChooser(Intervals(Affine(program)), 256).choose(program.body.ops[0]).values()
     leaders = [op for op, bundle in lanes.bundles.items() if op is bundle.leader and op.buffer.name == "grid"]
     found = [(op.name, list(lanes.bundles[op].positions.values())) for op in leaders]
@@ -139,6 +139,6 @@ def test_a_stencil_that_wraps_around_runs_along_its_rows():
         return b.loop(i32(128), [], cell)
 
     b.parallel([i32(128)], row)
-    program = flatten_addresses(Program("by_hand", b.where, b.finish()))
+    program = lower_addresses(Program("by_hand", b.where, b.finish()))
     [loop] = LaneChooser(Intervals(Affine(program)), 256).choose(program.body.ops[0])
     assert loop.name == "loop"

@@ -14,7 +14,6 @@ from ti_adstack.host import arrays, fields, state
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores, slices
 from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.ir.types import BY_NAME
 from ti_adstack.memory.parts import Part
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
@@ -43,7 +42,7 @@ class Vector:
     def parts(self) -> Iterator[tuple[HostStore, Box, np.ndarray]]:
         """Each store and box, with the positions of its elements in the vector."""
         for stores, box, first in self._groups:
-            shape = [end - start for start, end in box]
+            shape = boxes.extents(box)
             for component, store in enumerate(stores):
                 yield store, box, (first + component + len(stores) * np.arange(math.prod(shape))).reshape(shape)
 
@@ -98,9 +97,9 @@ def groups_of(memory: Any, stores: Stores) -> list[list[HostStore]]:
     if isinstance(memory, ti.Field):
         state.runtime().materialize()
         return [[stores.of(buffer) for buffer in fields.buffers_of(memory)]]
-    array = arrays.describe(memory, stores.device.is_cpu)
-    type = BY_NAME[str(memory.dtype).replace("torch.float", "f")] if array.is_external else state.ir_type(memory.dtype)
-    return [[stores.of(Buffer("array", type, (), Space.ARRAY), array)]]
+    array, buffer = arrays.describe(memory, stores.device.is_cpu), arrays.buffer_for(memory, "array")
+    buffer.grad = None  # only a launch that takes the array says whether its gradient is in use
+    return [[stores.of(buffer, array)]]
 
 
 def stores_of(memory: Any, stores: Stores) -> list[HostStore]:
@@ -149,10 +148,6 @@ def require_function(function: Any) -> None:
         raise OptionError(f"{function!r} is not a function.", calling_line(), "Pass the function, with no call.")
 
 
-def is_external(store: Any) -> bool:
-    return bool(store.array and store.array.is_external)
-
-
 def element_parts(element: Element, stores: Stores) -> list[Part]:
     """What a write from Python may change."""
     memory, index = element
@@ -171,7 +166,7 @@ def gradient_of(store: HostStore, stores: Stores) -> HostStore | None:
 
 
 def read(store: HostStore, box: Box) -> np.ndarray:
-    if store.view is not None or is_external(store):
+    if store.view is not None or store.is_external:
         return store.read(box)
     with dispatcher.suspended():
         return _owner(store).to_numpy()[slices(box)]
@@ -179,7 +174,7 @@ def read(store: HostStore, box: Box) -> np.ndarray:
 
 def write(store: HostStore, box: Box, values: Any) -> None:
     """Writes a box, unseen by the Tape. Of a sparse field, only the active cells are written."""
-    if store.view is not None or is_external(store):
+    if store.view is not None or store.is_external:
         return store.write(box, values)
     whole = read(store, store.whole)
     whole[slices(box)] = values

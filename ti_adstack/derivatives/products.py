@@ -15,9 +15,9 @@ from ti_adstack.executor.commands import Command
 from ti_adstack.host import arrays, fields, kernels, state, twins
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore
-from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.ir.types import BY_NAME
+from ti_adstack.ir.nodes import Buffer
 from ti_adstack.launch.launch import Launch
+from ti_adstack.passes.analysis import boxes
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.modes.tangents import TangentMode
 
@@ -111,7 +111,7 @@ class Motion:
                 f"the vector of {title} must hold real numbers in the shape {shape}, and has the shape {values.shape}."
             )
             raise OptionError(reason, calling_line(), "Shape it like the input's to_numpy().")
-        parts = values.reshape(*(end for _, end in stores[0].whole), len(stores))
+        parts = values.reshape(*boxes.extents(stores[0].whole), len(stores))
         for component, store in enumerate(stores):
             self._meet(store, is_written=False)
             twins.write_all(self._tangent(store), parts[..., component])
@@ -119,10 +119,10 @@ class Motion:
     def seed(self, memory: Any, values: np.ndarray) -> None:
         """Sets the gradient of an output, for a Tape in the block. Of a sparse field, only in the active cells."""
         stores = self._stores(memory, "an output")
-        parts = np.reshape(values, (*(end for _, end in stores[0].whole), len(stores)))
+        parts = np.reshape(values, (*boxes.extents(stores[0].whole), len(stores)))
         for component, store in enumerate(stores):
             self._meet(store, is_written=False)
-            gradient = self.mode.gradient_store(store)
+            gradient = self.mode.stores.gradient_of(store)
             assert gradient
             if gradient.is_sparse:
                 with kernels.unobserved():
@@ -135,7 +135,7 @@ class Motion:
         return self._read(memory, self._tangent)
 
     def tangent_of_gradient(self, memory: Any) -> Any:
-        return self._read(memory, lambda store: self._tangent(self.mode.gradient_store(store)))
+        return self._read(memory, lambda store: self._tangent(self.mode.stores.gradient_of(store)))
 
     def put_back(self) -> None:
         with kernels.unobserved():
@@ -189,7 +189,7 @@ class Motion:
         owner: Any = store.array and store.array.owner
         if getattr(owner, "requires_grad", False) and owner.grad is None:
             self._undo.append(functools.partial(setattr, owner, "grad", None))
-        if (gradient := self.mode.gradient_store(store)) and gradient not in self._met:
+        if (gradient := self.mode.stores.gradient_of(store)) and gradient not in self._met:
             is_used = self.mode.scratch(gradient.buffer).layer is None
             self._meet(gradient, is_written=is_used)
             if is_used:
@@ -197,7 +197,7 @@ class Motion:
 
     def _save_gradient(self, store: HostStore) -> None:
         """Saves the user's own gradient, which a Tape cuts where Python writes."""
-        if self._with_gradients and (gradient := self.mode.gradient_store(store)):
+        if self._with_gradients and (gradient := self.mode.stores.gradient_of(store)):
             self._meet(gradient, is_written=True)
 
     def _tangent(self, store: HostStore | None) -> HostStore:
@@ -226,22 +226,11 @@ class Motion:
         raise OptionError(f"{title} has no gradient.", calling_line(), fix)
 
     def _array_store(self, memory: Any, title: str) -> HostStore:
-        array = arrays.describe(memory, state.device().is_cpu)
-        type = (
-            BY_NAME[str(memory.dtype).replace("torch.float", "f")] if array.is_external else state.ir_type(memory.dtype)
-        )
-        buffer = Buffer(title, type, (), Space.ARRAY)
-        if array.is_external or memory.grad is not None:
-            buffer.grad = Buffer(f"{title}.grad", type, (), Space.ARRAY, is_gradient=True)
-        return self.mode.stores.of(buffer, array)
+        return self.mode.stores.of(arrays.buffer_for(memory, title), arrays.describe(memory, state.device().is_cpu))
 
 
 def _shape(memory: Any) -> tuple[int, ...]:
-    if isinstance(memory, HostStore):
-        return tuple(end for _, end in memory.whole)
-    if isinstance(memory, ti.MatrixField):
-        return (*memory.shape, *(memory.n, memory.m)[: memory.ndim])
-    return (*memory.shape, *getattr(memory, "element_shape", ()))
+    return boxes.extents(memory.whole) if isinstance(memory, HostStore) else arrays.numpy_shape(memory)
 
 
 def _moving_members(memory: Any) -> list[str]:

@@ -13,7 +13,8 @@ import taichi as ti
 
 from ti_adstack.errors import AdstackError, OptionError, calling_line
 from ti_adstack.host import state
-from ti_adstack.ir.types import Type
+from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.ir.types import BY_NAME, Type
 from ti_adstack.memory.spans import Span, out_of_memory
 from ti_adstack.passes.analysis.boxes import Box
 
@@ -80,6 +81,34 @@ def describe(owner: Any, is_cpu: bool) -> Array:
     if not is_packed:
         raise OptionError("Kernels take contiguous arrays only.", fix="Call np.ascontiguousarray() or .contiguous().")
     return Array(owner, (start, tuple(owner.shape), owner.dtype, is_direct), tuple(owner.shape), start, is_direct)
+
+
+def buffer_for(owner: Any, name: str) -> Buffer:
+    """A buffer for an array that is not a kernel's argument. It has a gradient if the array has or needs one."""
+    buffer = Buffer(name, _element_type(owner), (), Space.ARRAY)
+    if getattr(owner, "requires_grad", False) or getattr(owner, "grad", None) is not None:
+        buffer.grad = Buffer(f"{name}.grad", buffer.type, (), Space.ARRAY, is_gradient=True)
+    return buffer
+
+
+def _element_type(owner: Any) -> Type:
+    if isinstance(owner, ti.Ndarray):
+        return state.ir_type(owner.dtype)
+    name = str(owner.dtype).removeprefix("torch.")
+    if type := next((type for type in BY_NAME.values() if type.numpy.name == name), None):
+        return type
+    raise OptionError(f"Taichi has no type for an array of {name}.", calling_line(), "Convert it to float32.")
+
+
+def numpy_shape(memory: Any) -> tuple[int, ...]:
+    """The shape of `to_numpy()` of a field, an ndarray or a tensor."""
+    return (*memory.shape, *element_shape(memory))
+
+
+def element_shape(memory: Any) -> tuple[int, ...]:
+    if isinstance(memory, ti.MatrixField):
+        return (memory.n, memory.m)[: memory.ndim]
+    return tuple(getattr(memory, "element_shape", ()))
 
 
 def with_base(array: Array, is_cpu: bool) -> Array:

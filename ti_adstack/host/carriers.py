@@ -14,7 +14,7 @@ from taichi.lang import ops
 from taichi.lang.matrix import MatrixType, VectorType
 from taichi.lang.struct import StructType
 
-from ti_adstack.host import state
+from ti_adstack.host import arrays, state
 from ti_adstack.host.patches import Patches
 
 Original = Callable[..., Any]
@@ -128,14 +128,10 @@ class Carriers:
         if not is_carried or state.runtime().inside_kernel:
             return original(memory, val)
         is_field = isinstance(memory, ti.Field)
-        shape = (
-            (memory.n, memory.m)[: memory.ndim]
-            if isinstance(memory, ti.MatrixField)
-            else getattr(memory, "element_shape", ())
-        )
+        shape = arrays.element_shape(memory)
         entries *= count // len(entries)
         rows = [entries[k : k + shape[1]] for k in range(0, count, shape[1])] if len(shape) == 2 else entries
-        _filler(is_field, state.ir_type(memory.dtype), tuple(shape))(memory, rows if shape else entries[0])
+        _filler(is_field, state.ir_type(memory.dtype), shape)(memory, rows if shape else entries[0])
 
 
 def attach_to_fill(current: Callable[[], Carriers | None], patches: Patches) -> None:

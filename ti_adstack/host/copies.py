@@ -18,7 +18,6 @@ from ti_adstack.host import arrays, direct_copies, sparse_copies
 from ti_adstack.host.storage import (
     Array,
     Axes,
-    Box,
     Int,
     Static,
     Storage,
@@ -34,6 +33,7 @@ from ti_adstack.host.storage import (
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.spans import Span
 from ti_adstack.memory.stores import Saved
+from ti_adstack.passes.analysis.boxes import Box
 
 
 def transfer(buffer: Buffer, array: arrays.Array | None, box: Box, packed: Span, restoring: bool) -> Command:

@@ -11,10 +11,10 @@ from typing import Any
 
 from ti_adstack.executor.commands import NativeCommand
 from ti_adstack.host import storage, tree_layouts
-from ti_adstack.host.storage import Box
 from ti_adstack.host.tree_layouts import MOST_AXES, LevelLayout
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.spans import Span, out_of_memory
+from ti_adstack.passes.analysis.boxes import Box
 
 
 class _Bytes(ctypes.Structure):

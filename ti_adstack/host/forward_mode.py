@@ -7,9 +7,8 @@ import numpy as np
 import taichi as ti
 
 from ti_adstack.errors import Location, calling_line
-from ti_adstack.host import arrays, kernels, state
+from ti_adstack.host import kernels, state
 from ti_adstack.host.launching import stock_launch
-from ti_adstack.host.stores import HostStore, Stores
 
 _NO_GRAD = {code for code in ti.ad.no_grad.__code__.co_consts if isinstance(code, types.CodeType)}
 
@@ -49,11 +48,3 @@ def call_in_stock_mode(manager: Any, kernel: Any, args: tuple) -> Any:
 
 def users_line(kernel: Any, where: Location | None) -> Location | None:
     return calling_line() if kernels.is_taichis_own(kernel) else where
-
-
-def gradient_store(store: HostStore, stores: Stores) -> HostStore | None:
-    buffer = store.buffer.grad
-    if buffer is None or store.array is None:
-        return stores.of(buffer) if buffer else None
-    gradient = arrays.gradient_of(store.array.owner)
-    return None if gradient is None else stores.of(buffer, arrays.describe(gradient, stores.device.is_cpu))

@@ -19,7 +19,6 @@ from ti_adstack.host import fields
 from ti_adstack.host.storage import (
     Array,
     Axes,
-    Box,
     Int,
     Static,
     Storage,
@@ -31,6 +30,7 @@ from ti_adstack.host.storage import (
     unflatten,
 )
 from ti_adstack.ir.types import I32
+from ti_adstack.passes.analysis.boxes import Box
 
 ALLOCATING = ("pointer", "dynamic")
 

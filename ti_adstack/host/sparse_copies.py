@@ -33,7 +33,6 @@ from ti_adstack.host.sparse_cells import (
 from ti_adstack.host.storage import (
     Array,
     Axes,
-    Box,
     Int,
     Static,
     Storage,
@@ -45,6 +44,7 @@ from ti_adstack.host.storage import (
 from ti_adstack.ir import types
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.ir.types import I32
+from ti_adstack.passes.analysis.boxes import Box
 
 
 class SavedValues:

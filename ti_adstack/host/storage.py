@@ -13,8 +13,6 @@ from ti_adstack.ir import types
 from ti_adstack.ir.types import Type
 from ti_adstack.memory.spans import Allocate, Span, allocate_on_host, zeros_on_host
 
-Box = tuple[tuple[int, int], ...]
-
 # Taichi allows twelve axes, and an element of an ndarray two more.
 _MOST_AXES = 14
 

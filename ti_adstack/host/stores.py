@@ -220,6 +220,14 @@ class Stores:
                 self.of(buffer.grad, arrays.describe(owner.grad, self.device.is_cpu)).is_gradient = True
         return store
 
+    def gradient_of(self, store: HostStore) -> HostStore | None:
+        """The store of its `.grad`, if its buffer has one. A tensor's is made on first use."""
+        buffer = store.buffer.grad
+        if buffer is None or store.array is None:
+            return self.of(buffer) if buffer else None
+        gradient = arrays.gradient_of(store.array.owner)
+        return None if gradient is None else self.of(buffer, arrays.describe(gradient, self.device.is_cpu))
+
     def part(self, buffer: Buffer, array: arrays.Array | None, box: Box, op: Any) -> Part:
         """The part for a box of a buffer.
 

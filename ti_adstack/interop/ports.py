@@ -7,10 +7,9 @@ import numpy as np
 import taichi as ti
 
 from ti_adstack.errors import OptionError, calling_line
-from ti_adstack.host import arrays, copies, fields, state
-from ti_adstack.host.stores import HostStore
+from ti_adstack.host import arrays, copies, fields
 from ti_adstack.interop.operations import AnyArray, ArrayAccess, ResultType
-from ti_adstack.ir.nodes import Buffer, Space
+from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
 
@@ -29,18 +28,9 @@ class Port:
     def __init__(self, owner: Any, buffers: list[Buffer] | None = None) -> None:
         self.owner, registry = owner, dispatcher.registry
         self._events, self._is_ndarray = registry.events, isinstance(owner, ti.Ndarray)
-        if self._is_ndarray:
-            array, type = arrays.describe(owner, registry.device.is_cpu), state.ir_type(owner.dtype)
-            buffers = buffers or [Buffer("ndarray", type, (), Space.ARRAY)]
-            if owner.grad is not None and not buffers[0].is_gradient:
-                buffers[0].grad = Buffer("ndarray.grad", type, (), Space.ARRAY, is_gradient=True)
-            self.stores: list[HostStore] = [registry.stores.of(buffers[0], array)]
-            self.shape = array.shape
-        else:
-            buffers = buffers or fields.buffers_of(owner)
-            self.stores = [registry.stores.of(buffer) for buffer in buffers]
-            element = () if not isinstance(owner, ti.MatrixField) else (owner.n, owner.m)[: owner.ndim]
-            self.shape = (*owner.shape, *element)
+        array = arrays.describe(owner, registry.device.is_cpu) if self._is_ndarray else None
+        buffers = buffers or ([arrays.buffer_for(owner, "ndarray")] if array else fields.buffers_of(owner))
+        self.stores, self.shape = [registry.stores.of(buffer, array) for buffer in buffers], arrays.numpy_shape(owner)
         gradients = [buffer.grad for buffer in buffers if buffer.grad]
         self.gradient = Port(owner.grad, gradients) if gradients else None
         self.result = ResultType(self.shape, buffers[0].type.numpy.name, self.gradient is not None)

@@ -85,6 +85,10 @@ class Launch:
             self.derived["touches", with_needs] = self._locate(stores, with_needs)
         return self.derived["touches", with_needs]
 
+    def scalars_among(self, args: tuple) -> list[Any]:
+        """The objects that a call passes for the kernel's scalars, of which tracked floats carry a gradient."""
+        return [get(args) for get in self.instance.trace.scalars.values()]
+
     def array_of(self, buffer: Buffer) -> arrays.Array | None:
         """The array behind an array argument or its gradient. None for any other buffer."""
         if buffer.space is not Space.ARRAY:

@@ -10,7 +10,7 @@ from typing import Any
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, Location, calling_line
 from ti_adstack.executor.commands import run_each
-from ti_adstack.host import annexes, forward_mode, sparse_copies
+from ti_adstack.host import annexes, sparse_copies
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
@@ -275,7 +275,7 @@ class Journal:
                     continue
                 if isinstance(step, LaunchStep) and op and op.buffer.grad:
                     gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
-                elif isinstance(step, SolveStep) and (gradient := forward_mode.gradient_store(store, self.stores)):
+                elif isinstance(step, SolveStep) and (gradient := self.stores.gradient_of(store)):
                     gradients.save(gradient, box)
         return gradients
 

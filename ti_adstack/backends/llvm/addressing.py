@@ -11,14 +11,8 @@ from ti_adstack.ir.types import I32, I64
 from ti_adstack.passes.analysis import dependence
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
-from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 _STAYS_IN_CACHE = 2**17  # elements
-
-
-def flatten_addresses(program: Program) -> Program:
-    """Each new buffer has one axis, which spans the memory of the old. The old buffer is its handle."""
-    return remove_dead_code(Flattening().run(program))
 
 
 def last_offset(field: Buffer) -> int:
@@ -38,6 +32,8 @@ def is_large(flat: Buffer) -> bool:
 
 
 class Flattening(Rewriter):
+    """Each new buffer has one axis, which spans the memory of the old. The old buffer is its handle."""
+
     def __init__(self) -> None:
         super().__init__()
         self.flat: dict[Buffer, Buffer] = {}

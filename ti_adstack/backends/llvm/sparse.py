@@ -48,7 +48,7 @@ def can_lower(op: Op, buffer: Buffer) -> bool:
 
 
 def lower_addresses(program: Program) -> Program:
-    """As `flatten_addresses`, for sparse fields too."""
+    """Gives every access one flat offset, in sparse fields too."""
     return remove_dead_code(_Lowering(program).run(program))
 
 

@@ -103,7 +103,7 @@ class _Solve:
         self._fixed = None if problem.fixed is None else np.packbits(self._mask(problem.fixed))
         used_stores: tuple[Any, ...] = (*read, *self._written, *outputs.stores)
         self._held = [store.array.owner for store in used_stores if store.array]
-        self.read = [part for part in read.parts() if not operands.is_external(part[0])]
+        self.read = [part for part in read.parts() if not part[0].is_external]
         self.compared: list[Part] = [(s, box, None) for v in (self._unknowns, self._others) for s, box, _ in v.parts]
         self.needed = [*self.read, *self.compared]
         self._found: tuple[Equations | None, np.ndarray, np.ndarray] | None = None
@@ -171,14 +171,14 @@ class _Solve:
         mask = np.full(self._unknowns.size, not any(store in self._written for store in self._unknowns.stores))
         for store, outer, positions in self._unknowns.parts:
             for box in self._written.get(store, ()):
-                mask[positions[slices(tuple((a - s, b - s) for (a, b), (s, _) in zip(box, outer, strict=True)))]] = True
+                mask[positions[slices(boxes.within(box, outer))]] = True
         return mask
 
     def _mask(self, fixed: Sequence[Any]) -> np.ndarray:
         mask, parts = np.zeros(self._unknowns.size, bool), self._unknowns.parts
         for group, given in zip(self._problem.unknowns, fixed, strict=True):
             values = np.asarray(given.to_numpy() if hasattr(given, "to_numpy") else given) != 0
-            shape = tuple(end for _, end in group[0].whole)
+            shape = boxes.extents(group[0].whole)
             common = min(values.ndim, len(shape))
             if values.shape[:common] != shape[:common] or np.prod(values.shape[common:]) not in (1, len(group)):
                 reason = f"a mask of shape {values.shape} does not fit `{group[0].buffer.name}`, of shape {shape}."
@@ -204,7 +204,7 @@ def _require_repeatable(transcript: Transcript, journal: Journal) -> None:
         if event.launch.case.model.draws:
             reason = "the equations of a solve draw random numbers here, so they are not those that were solved."
             raise UnsupportedError(reason, event.where, "Draw into a field before the block.")
-        if has_tracked(journal.host_tape, (get(event.args) for get in event.launch.instance.trace.scalars.values())):
+        if has_tracked(journal.host_tape, event.launch.scalars_among(event.args)):
             reason = "the equations of a solve take a float that has a gradient, which cannot be followed."
             raise UnsupportedError(reason, event.where, "Pass it in a field, or cut its gradient with float().")
 

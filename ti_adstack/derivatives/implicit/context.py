@@ -40,7 +40,7 @@ def implicit(
     moved = [store for group in groups for store in group]
     if not set(moved).isdisjoint(outputs.stores):
         raise OptionError("an unknown cannot be a residual or the loss too.", where)
-    if any(map(operands.is_external, (*moved, *outputs.stores))):
+    if any(store.is_external for store in (*moved, *outputs.stores)):
         raise OptionError("`implicit` takes fields and ndarrays, and no tensors.", where, "Copy the tensor into one.")
     if fixed is not None and (not isinstance(fixed, (list, tuple)) or len(fixed) != len(groups)):
         raise OptionError("`fixed` must be a list with a mask for each of the unknowns.", where, "Write fixed=[mask].")

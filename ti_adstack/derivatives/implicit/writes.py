@@ -33,7 +33,7 @@ class Writes:
 
     def _save(self, parts: Iterable[Part]) -> None:
         for store, box, _ in parts:
-            if not operands.is_external(store):
+            if not store.is_external:
                 (self._gradients if store.is_gradient else self._values).save(store, box)
         # An iteration may make ndarrays of its own.
         for snapshot in (self._values, self._gradients):
@@ -62,7 +62,7 @@ class Writes:
     def before_adjoint(self, launch: Launch) -> None:
         reads, writes, *_ = launch.touches(self._stores, with_needs=False)
         for store, box, _ in (*reads, *writes):
-            if not operands.is_external(store) and (gradient := operands.gradient_of(store, self._stores)):  # type: ignore[arg-type]
+            if not store.is_external and (gradient := operands.gradient_of(store, self._stores)):  # type: ignore[arg-type]
                 self._gradients.save(gradient, box)
 
     def before_write(self, element: Element) -> None:

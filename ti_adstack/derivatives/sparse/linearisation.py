@@ -10,7 +10,6 @@ import numpy as np
 from scipy import sparse
 
 from ti_adstack import limits
-from ti_adstack.derivatives import operands
 from ti_adstack.derivatives.operands import Vector
 from ti_adstack.derivatives.sparse.assembly import assemble
 from ti_adstack.derivatives.sparse.graph import Graph
@@ -116,7 +115,7 @@ class Linearisation:
             for buffer in model.touched
             if buffer.space in (Space.FIELD, Space.ARRAY) and buffer.type.is_float
         }
-        stores = {b: s for b, s in stores.items() if b.grad or (self._follows_all and not operands.is_external(s))}
+        stores = {b: s for b, s in stores.items() if b.grad or (self._follows_all and not s.is_external)}
         held = frozenset(buffer for buffer, store in stores.items() if store in moving and store in needed)
         if not held:
             return None
@@ -190,8 +189,8 @@ class _Holders:
 
     def _view(self, store: Store, box: Box) -> np.ndarray:
         first, window = self._windows[store]
-        cells = self._cells[first : first + boxes.volume(window)].reshape([end - start for start, end in window])
-        return cells[slices(tuple((a - start, b - start) for (a, b), (start, _) in zip(box, window, strict=True)))]
+        cells = self._cells[first : first + boxes.volume(window)].reshape(boxes.extents(window))
+        return cells[slices(boxes.within(box, window))]
 
 
 def _is_direct(runs: BlockRuns, inputs: int) -> bool:
@@ -210,14 +209,14 @@ def _gives_floats(event: Event) -> bool:
     if event.launch is None:
         return True
     is_returned = any(buffer.type.is_float for buffer in event.launch.case.model.lowered.returned)
-    return is_returned or any(operands.is_external(s) and not s.buffer.grad for s, _, _ in event.touches.writes)
+    return is_returned or any(s.is_external and not s.buffer.grad for s, _, _ in event.touches.writes)
 
 
 def _takes_floats(event: Event) -> bool:
     """Whether an event takes floats from Python."""
     if event.launch is None:
         return any(store.buffer.type.is_float for store, _, _ in event.touches.writes)
-    arrays = (store for store, _, _ in event.touches.reads if operands.is_external(store) and not store.buffer.grad)
+    arrays = (store for store, _, _ in event.touches.reads if store.is_external and not store.buffer.grad)
     values: tuple[Any, ...] = (*event.launch.instance.trace.scalars, *(store.buffer for store in arrays))
     return any(value.type.is_float for value in values)
 

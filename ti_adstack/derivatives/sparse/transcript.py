@@ -104,7 +104,7 @@ class Transcript:
         if launch.replayed().case.model is not launch.case.model:
             launch = launch.replayed()  # whose iterations keep one order
         touches = launch.touches(self.stores, with_needs=False)
-        external = [(store, box) for store, box, _ in touches.reads if operands.is_external(store)]
+        external = [(store, box) for store, box, _ in touches.reads if store.is_external]
         given = [store.save(box) for store, box in external if store.array.is_writable]  # type: ignore[attr-defined]
         held = [array.owner for array in launch.arrays.values()]
         self._note(Event(touches, calling_line(), launch, args, held, given=given))
@@ -139,7 +139,7 @@ def _saved(event: Event) -> list[Copy]:
     """Copies of what an event writes. The array that `to_numpy` fills is left out, being the user's to keep."""
     snapshot, is_export = Snapshot(), event.launch and event.launch.instance.is_taichis_own
     for store, box, _ in event.touches.writes:
-        if not (store.is_destroyed or (is_export and operands.is_external(store))):
+        if not (store.is_destroyed or (is_export and store.is_external)):
             snapshot.save(store, box)
     return snapshot.copies
 

@@ -10,6 +10,15 @@ def volume(box: Box) -> int:
     return math.prod([end - start for start, end in box])
 
 
+def extents(box: Box) -> tuple[int, ...]:
+    return tuple([end - start for start, end in box])
+
+
+def within(box: Box, outer: Box) -> Box:
+    """The same box, with indices that count from the corner of `outer`."""
+    return tuple([(start - first, end - first) for (start, end), (first, _) in zip(box, outer, strict=True)])
+
+
 def overlap(a: Box, b: Box) -> Box | None:
     if a and (a[0][0] >= b[0][1] or b[0][0] >= a[0][1]):
         return None  # the usual answer along a time axis, and this runs at every launch

@@ -76,7 +76,7 @@ def require_plain(tapes: Sequence[Any], values: Sequence[Any]) -> None:
 
 
 def floats_among(launch: Launch, args: tuple) -> list[Any]:
-    return [get(args) for get in launch.instance.trace.scalars.values()] if args and launch.takes_floats else []
+    return launch.scalars_among(args) if args and launch.takes_floats else []
 
 
 def too_deep() -> AdstackError:

@@ -318,13 +318,10 @@ class TangentMode(Mode):
         journal.put(key, lambda: Step(Touches(writes=[(tangent, box, None)]), clear, cut, key), runtime.grad_replaced)
 
     def _cut(self, store: HostStore, box: Any) -> Command | None:
-        gradient = self.gradient_store(store)
+        gradient = self.stores.gradient_of(store)
         if gradient is None:
             return None
         return chained(functools.partial(twins.write_element, twin, box, 0.0) for twin in self.twins_of(gradient))
-
-    def gradient_store(self, store: HostStore) -> HostStore | None:
-        return forward_mode.gradient_store(store, self.stores)
 
     def _fold(self) -> None:
         """Adds the launches that have run to the sets of touched and written parts."""

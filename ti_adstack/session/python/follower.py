@@ -144,7 +144,7 @@ class Follower:
             return False
         if model.foreign or any(source.grad for buffer in returned for source in model.influence.get(buffer, ())):
             return True
-        return has_tracked(self._host_tape, (get(args) for get in launch.instance.trace.scalars.values()))
+        return has_tracked(self._host_tape, launch.scalars_among(args))
 
     def _with_scalars(self, launch: Launch, args: tuple, has_results: bool) -> tuple[Launch, list[Tracked], str | None]:
         """The form of the launch that gives them gradients, its tracked arguments, and what stands in the way."""

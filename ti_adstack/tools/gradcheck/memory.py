@@ -10,8 +10,7 @@ import taichi as ti
 from ti_adstack.errors import LimitError, calling_line
 from ti_adstack.host import arrays, fields, kernels, state
 from ti_adstack.host.stores import HostStore, Stores, slices
-from ti_adstack.ir.nodes import Buffer, Space
-from ti_adstack.ir.types import BY_NAME
+from ti_adstack.ir.nodes import Buffer
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import restore
 from ti_adstack.passes.analysis import boxes
@@ -74,10 +73,9 @@ class TouchedMemory:
             state.runtime().materialize()
             return [self.meet(buffer, None, may_change=True) for buffer in fields.buffers_of(memory)]
         array = arrays.describe(memory, self.stores.device.is_cpu)
-        type = BY_NAME[_scalar_name(memory.dtype)] if array.is_external else state.ir_type(memory.dtype)
-        buffer = Buffer("", type, (), Space.ARRAY)
-        if getattr(memory, "requires_grad", False) or getattr(memory, "grad", None) is not None:
-            buffer.grad = Buffer("", type, (), Space.ARRAY, is_gradient=True)
+        buffer = arrays.buffer_for(memory, "")
+        if buffer.grad:
+            buffer.grad.name = ""  # both are named by the first kernel that takes them
         return [self.meet(buffer, array, may_change=True)]
 
     def _meet_gradient(self, store: HostStore, buffer: Buffer) -> None:
@@ -99,7 +97,7 @@ class TouchedMemory:
         where = slices(store.whole if box is None else box)
         if store.view is not None:
             return np.array(store.view[where], np.float64)
-        if store.array and store.array.is_external:
+        if store.is_external:
             return np.array(store.read(store.whole)[where], np.float64)
         with self.privately():
             return np.array(self._owner(store).to_numpy()[where], np.float64)
@@ -108,7 +106,7 @@ class TouchedMemory:
         """Of a sparse field, only the active cells are written."""
         shape = [end for _, end in store.whole]
         self._changed.add(store)
-        if store.view is not None or (store.array and store.array.is_external):
+        if store.view is not None or (store.is_external):
             store.write(store.whole, np.full(shape, values, store.buffer.type.numpy))
         else:
             with self.privately():
@@ -146,9 +144,3 @@ class TouchedMemory:
                 "Check the same kernels on a smaller grid.",
             )
         return store.buffer.handle.field
-
-
-def _scalar_name(dtype: Any) -> str:
-    """`f32` for numpy's or torch's `float32`."""
-    name = str(dtype).removeprefix("torch.")
-    return name[0] + name.lstrip("floatuin")
