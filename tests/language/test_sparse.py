@@ -355,3 +355,23 @@ def test_emptying_a_tree_costs_what_its_active_cells_do(tree):
             score(shift)
     close(x.grad.to_numpy(), 3 * 4 * VALUES * (VALUES**2 + 1))
     assert ti_adstack.report().to_dict()["tapes"][-1]["saved_bytes"] < 2000
+
+
+def test_a_value_written_over_a_zero_that_was_read_survives_the_backward_pass():
+    grid = placed(ti.root.pointer(ti.i, 3).dense(ti.i, 2))
+    x, loss = filled(VALUES), scalar()
+
+    @ti.kernel
+    def score():
+        for i in x:
+            loss[None] += x[i] * ti.cos(grid[i])
+
+    @ti.kernel
+    def keep():
+        grid[5] = x[3]
+
+    with ti.ad.Tape(loss):
+        score()
+        keep()
+    assert grid[5] == VALUES[3]
+    close(x.grad.to_numpy(), np.ones(6))

@@ -29,8 +29,8 @@ class Descent:
         self._stretches: list[tuple[Segment, Stretch | None]] = []  # None for one that is logged already
         self._at_risk: list[Part] = []
         self._gradients: Snapshot | None = None
-        if history.log_bytes:
-            self._will_change((copy.store, copy.box, None) for entry in history.entries for copy in entry.log)
+        # A log of no bytes counts too: that of a sparse field puts back zeros.
+        self._will_change((copy.store, copy.box, None) for entry in history.entries for copy in entry.log)
         self.nbytes = history.nbytes + self._final_bytes  # the most that is held at once, stacks apart
         if history.segments and history.segments[0].entries:
             if history.is_logging and not history.forecast and self.nbytes > self._free:
