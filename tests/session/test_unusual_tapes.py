@@ -52,7 +52,9 @@ def test_without_install_a_tape_inside_another_warns_that_it_ends_the_outer_one(
     ti_adstack.uninstall()
     ti_adstack.freeze(lambda: None)()  # which puts the hooks in place
     x, loss, other = field(X), field(0.0), field(0.0)
-    with pytest.warns(ti_adstack.AdstackWarning, match="inside another"), ti.ad.Tape(loss), ti.ad.Tape(other):
+    outer = ti.ad.Tape(loss)
+    outer.eval_on_exit = False  # Taichi cannot differentiate the kernel with which the inner one clears gradients
+    with pytest.warns(ti_adstack.AdstackWarning, match="inside another"), outer, ti.ad.Tape(other):
         couple(x, x, other)
 
 

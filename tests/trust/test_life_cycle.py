@@ -1,14 +1,15 @@
 """Switching on and off, and the comings and goings of Taichi's programs and trees."""
 
-import gc
+import contextlib
+import itertools
 import sys
-import weakref
 
 import numpy as np
 import pytest
 import taichi as ti
 from isolation import run_script
 from numpy.testing import assert_allclose
+from stages import STEPS, Swings
 from taichi.lang import _ndarray, kernel_impl
 from taichi.lang.field import SNodeHostAccessor
 
@@ -155,27 +156,29 @@ def test_an_exception_inside_a_tape_leaves_no_gradient_and_no_trace(installed):
     assert is_right(kernel)
 
 
-def test_ten_thousand_tapes_leave_nothing_behind(installed):
-    x, loss = new_fields()
+def test_a_fault_in_a_kernel_in_any_round(start):
+    start({"default_fp": ti.f64, "debug": True})
+    swings = Swings("plain")
 
     @ti.kernel
-    def jolt(gain: ti.f32, w: ti.types.ndarray()):
-        for i in x:
-            x[i] = ti.cos(x[i] * gain * w[i])
-            loss[None] += x[i]
+    def check():
+        assert swings.other[0] == 0, "blown"
 
-    def blocks_after(tapes):
-        for count in range(tapes):
-            w = np.ones(len(X), np.float32)
-            with ti.ad.Tape(loss, clear_gradients=False):
-                jolt(1 + count / 1e4, w)
-        last, w = weakref.ref(w), None
-        gc.collect()
-        assert last() is None
-        return sys.getallocatedblocks()
+    def simulate():
+        for _ in range(STEPS):
+            swings.advance()
+            check()
+        swings.score(1.0)
 
-    settled = blocks_after(500)
-    assert blocks_after(10_000) - settled < 1000
+    for run, fails in itertools.product([simulate, ti_adstack.freeze(simulate)], [1, 0, 0, 0, 1, 0]):
+        swings.rewind()
+        swings.other[0] = fails
+        with (
+            pytest.raises(AssertionError, match="blown") if fails else contextlib.nullcontext(),
+            ti.ad.Tape(swings.loss),
+        ):
+            run()
+        swings.check_whole() if fails else swings.check_right()
 
 
 def test_both_disk_caches_serve_a_second_process_whose_kernel_differs_in_a_constant(tmp_path):

@@ -10,7 +10,7 @@ from ti_adstack.capture.lowering import lower
 from ti_adstack.capture.trace import CellCall, Trace, walk, written_by
 from ti_adstack.compile import disk_cache, notices
 from ti_adstack.compile.model import Model
-from ti_adstack.compile.runnable import COMPILING, Context
+from ti_adstack.compile.runnable import Context
 from ti_adstack.compile.scalars import NO_SCALARS, ScalarGradients, with_scalar_gradients
 from ti_adstack.errors import AdstackError, UnsupportedError
 from ti_adstack.executor.commands import Clock
@@ -20,6 +20,7 @@ from ti_adstack.host.arrays import is_ndarray
 from ti_adstack.host.function_derivatives import takes_derivatives
 from ti_adstack.host.launching import ForwardLauncher
 from ti_adstack.host.native.adjoint import NativeAdjoint
+from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.ir.nodes import Buffer, written_buffers
 from ti_adstack.memory.scratch import Scratch
 from ti_adstack.options import Options
@@ -136,7 +137,7 @@ class Instance:
         One thread at a time. A fault of the compiler becomes an error of ours, which need not stop a launch.
         """
         try:
-            with COMPILING:
+            with ONE_AT_A_TIME:
                 yield
         except AdstackError:
             raise

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from ti_adstack.executor.commands import Clock, Command
 from ti_adstack.host import profiler
 from ti_adstack.host.kernels import AssertionFailure
 from ti_adstack.host.state import Device
+from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.ir.nodes import Buffer, Param, Program, Space
 from ti_adstack.ir.verifier import verify
 from ti_adstack.memory import spans
@@ -27,9 +27,6 @@ from ti_adstack.passes.analysis.shifts import Origin, Shifts
 from ti_adstack.passes.transforms.accumulation import apply_schedule, sums_to_memory
 from ti_adstack.passes.transforms.faults import DETAILS, STATUS, faults_in, lower_checks, worded
 from ti_adstack.passes.transforms.schedule import Machine, Scheduler
-
-# Python's threads may launch at once, and no part of the compiler is made for that.
-COMPILING = threading.RLock()
 
 _MOST_FAMILIES = 1024
 _ERRORS = {"assertion": AssertionFailure, "limit": LimitError, "not_finite": NotFiniteError, "race": OverwriteError}
@@ -134,7 +131,7 @@ class Variant:
 
     def compile(self) -> None:
         if not self._is_compiled:
-            with COMPILING, notices.compiling(self.program.name, self.program.where):
+            with ONE_AT_A_TIME, notices.compiling(self.program.name, self.program.where):
                 self.executable.compile()
             self._is_compiled = True
 

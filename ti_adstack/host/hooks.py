@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -14,8 +15,10 @@ from taichi.lang.enums import AutodiffMode
 from taichi.lang.impl import PyTaichi
 from taichi.lang.kernel_impl import Kernel
 
+from ti_adstack.executor.interrupts import finish_context_managers
 from ti_adstack.host import arguments, carriers, elements, fields, forward_mode, graphs, kernels, profiler
 from ti_adstack.host.patches import Patches
+from ti_adstack.host.turns import ONE_AT_A_TIME
 
 _FORWARD_MODES = (AutodiffMode.NONE, AutodiffMode.VALIDATION)
 _NONE, _REVERSE = AutodiffMode.NONE, AutodiffMode.REVERSE
@@ -61,6 +64,9 @@ class Listener(elements.ElementListener, Protocol):
 
     def close_tape(self, tape: Any, failed: bool, close: Callable[[], None]) -> None: ...
 
+    def abandon_tape(self, tape: Any) -> None:
+        """Opening or closing it has raised, at any point."""
+
     def open_forward_mode(self, manager: Any, enter: Callable[[], Any]) -> Any: ...
 
     def close_forward_mode(self, manager: Any, close: Callable[[], None]) -> None: ...
@@ -83,15 +89,20 @@ def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
     known_launch, run, launch = listener.known_launch, listener.run, listener.launch
 
     def __call__(kernel: Any, *args: Any, **keywords: Any) -> Any:
-        if listener.script:
-            args = kernels.bind_arguments(kernel, args, keywords)
-            return listener.call_in_script(kernel, args, lambda: call(kernel, args, {}))
-        if kernel.autodiff_mode is _NONE and not keywords and (known := known_launch(kernel, args)):
-            runtime = kernel.runtime
-            if runtime.target_tape and not runtime.grad_replaced:
-                runtime.target_tape.insert(kernel, args)
-            return run(known, args)
-        return call(kernel, args, keywords)
+        with ONE_AT_A_TIME:
+            try:
+                if listener.script:
+                    args = kernels.bind_arguments(kernel, args, keywords)
+                    return listener.call_in_script(kernel, args, lambda: call(kernel, args, {}))
+                if kernel.autodiff_mode is _NONE and not keywords and (known := known_launch(kernel, args)):
+                    runtime = kernel.runtime
+                    if runtime.target_tape and not runtime.grad_replaced:
+                        runtime.target_tape.insert(kernel, args)
+                    return run(known, args)
+                return call(kernel, args, keywords)
+            except KeyboardInterrupt as interrupt:
+                finish_context_managers(interrupt)
+                raise
 
     def call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Any:
         primal = kernel.autodiff_mode is _REVERSE and kernels.primal_of(kernel)
@@ -148,9 +159,26 @@ def _attach_to_memory(listener: Listener, patches: Patches) -> None:
 
 
 def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
-    def close(original: Callable[..., None], tape: Any, error_type: Any, *rest: Any) -> None:
+    enter, leave = ti.ad.Tape.__enter__, ti.ad.Tape.__exit__
+
+    def __enter__(tape: Any) -> Any:
         try:
-            listener.close_tape(tape, error_type is not None, lambda: original(tape, error_type, *rest))
+            with ONE_AT_A_TIME:
+                if _Exit.has_been_missed(open_tape := tape.runtime.target_tape):
+                    listener.abandon_tape(open_tape)
+                return listener.open_tape(tape, lambda: enter(tape))
+        except BaseException as error:
+            finish_context_managers(error)
+            listener.abandon_tape(tape)
+            raise
+
+    def __exit__(tape: Any, error_type: Any, *rest: Any) -> None:
+        try:
+            listener.close_tape(tape, error_type is not None, lambda: leave(tape, error_type, *rest))
+        except BaseException as error:
+            finish_context_managers(error)
+            listener.abandon_tape(tape)
+            raise
         finally:
             if tape.validation:
                 _restore_modes([function for function, _ in tape.calls], tape.modes)
@@ -163,9 +191,9 @@ def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
         _restore_modes(manager.calls, manager.modes)
 
     patches.replace(PyTaichi, "grad_replaced", _BlockFlag(listener))
-    patches.around(ti.ad.Tape, "__enter__", lambda enter, tape: listener.open_tape(tape, lambda: enter(tape)))
+    patches.replace(ti.ad.Tape, "__enter__", __enter__)
     patches.around(ti.ad.Tape, "grad", lambda grad, tape: listener.evaluate_tape(tape, lambda: grad(tape)))
-    patches.around(ti.ad.Tape, "__exit__", close)
+    patches.replace(ti.ad.Tape, "__exit__", _Exit(__exit__))
     patches.around(ti.ad.FwdMode, "__enter__", lambda enter, fwd: listener.open_forward_mode(fwd, lambda: enter(fwd)))
     patches.around(ti.ad.FwdMode, "__exit__", close_forward)
     patches.around(ti.ad.FwdMode, "recover_kernels", recover)
@@ -182,6 +210,26 @@ def is_watched(kernel: Any) -> bool:
     return kernel.autodiff_mode in _FORWARD_MODES and not hasattr(kernel, "is_adstack_internal")
 
 
+class _Exit:
+    """A Tape's `__exit__`. Ctrl-C can raise before its first instruction, and later Tapes would then be inner ones.
+
+    A `with` statement holds the bound method, so once that is gone, the statement has ended.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __get__(self, tape: Any, kind: type | None = None) -> Callable[..., None]:
+        if tape is None:
+            return self._function
+        tape.adstack_exit = weakref.ref(method := self._function.__get__(tape))
+        return method
+
+    @staticmethod
+    def has_been_missed(open_tape: Any) -> bool:
+        return hasattr(open_tape, "adstack_exit") and open_tape.adstack_exit() is None
+
+
 class _BlockFlag:
     """A descriptor for `runtime.grad_replaced`, which tells the listener when a block begins or ends.
 
@@ -192,12 +240,14 @@ class _BlockFlag:
         self._listener = listener
 
     def __set__(self, runtime: Any, is_in_block: bool) -> None:
-        forward_mode.note_block(runtime, sys._getframe(1).f_code)
+        flags, is_crossed = runtime.__dict__, False
         try:
-            if is_in_block or vars(runtime).get("grad_replaced"):
+            forward_mode.note_block(runtime, sys._getframe(1).f_code)
+            if is_in_block or flags.get("grad_replaced"):
                 self._listener.cross_edge_of_block(is_in_block)
+            is_crossed = True
         finally:
-            vars(runtime)["grad_replaced"] = is_in_block
+            flags["grad_replaced"] = is_in_block and is_crossed  # Taichi never leaves a block that it failed to enter
 
 
 def call_first(kernel: Any, prepare: Callable[[], None]) -> None:

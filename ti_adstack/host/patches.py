@@ -30,5 +30,9 @@ class Patches:
 
     def undo(self) -> None:
         while self._originals:
-            owner, name, original = self._originals.pop()
-            delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+            owner, name, original = self._originals[-1]
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+            self._originals.pop()  # last, so that a second call finishes what Ctrl-C cut short

@@ -10,7 +10,7 @@ import numpy as np
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, contents, copies, direct_copies, fields, storage
+from ti_adstack.host import arrays, contents, copies, direct_copies, fields, state, storage
 from ti_adstack.host.state import Device
 from ti_adstack.host.tree_layouts import LevelLayout
 from ti_adstack.ir.nodes import Buffer, Const, Space
@@ -30,7 +30,7 @@ class HostStore(Store):
     def __init__(self, buffer: Buffer, array: arrays.Array | None, stores: "Stores") -> None:
         shape = array.shape if array else [extent.value for extent in buffer.shape if isinstance(extent, Const)]
         super().__init__(buffer, WHOLE_STRUCTURE if buffer.space is Space.STRUCTURE else tuple((0, n) for n in shape))
-        self.array, self._device = array, stores.device
+        self.array, self._device, self._runtime = array, stores.device, state.runtime()
         self.key: Hashable = array.key if array else buffer
         self.is_external = bool(array and array.is_external)
         self._stores = None if array else stores  # with an array, a cycle would outlive its Tape
@@ -47,6 +47,8 @@ class HostStore(Store):
 
     @property
     def is_destroyed(self) -> bool:
+        if self._runtime.prog is None:
+            return not self.is_external
         return self.buffer.space is Space.FIELD and self.buffer.handle.tree.destroyed
 
     def element(self, index: tuple[int, ...]) -> Box:

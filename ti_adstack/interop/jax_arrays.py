@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from ti_adstack.host.turns import others_wait_for
-from ti_adstack.interop.operations import ONE_AT_A_TIME, is_float
+from ti_adstack.host.turns import ONE_AT_A_TIME, others_wait
+from ti_adstack.interop.operations import is_float
 from ti_adstack.session.dispatch import dispatcher
 
 _C = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -102,7 +102,7 @@ def callback(function: Callable[[Any, Any], None], results: Any) -> Callable[[An
         is_meanwhile = threading.get_ident() != users_thread and dispatcher.is_attached
         with (
             ONE_AT_A_TIME,
-            others_wait_for(ONE_AT_A_TIME) if is_meanwhile else contextlib.nullcontext(),
+            others_wait() if is_meanwhile else contextlib.nullcontext(),
             _float_mode(mode),
         ):
             function(*jax.tree.map(np.asarray, (inputs, outputs)))

@@ -9,9 +9,10 @@ import numpy as np
 
 from ti_adstack.errors import AdstackError, OptionError, UnsupportedError, calling_line
 from ti_adstack.host import state
+from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.interop import functions
 from ti_adstack.interop.jax_arrays import Buffers, Traced, callback
-from ti_adstack.interop.operations import ONE_AT_A_TIME, BoundCall, Bridge, Operation, is_float
+from ti_adstack.interop.operations import BoundCall, Bridge, Operation, is_float
 from ti_adstack.interop.simulation import BridgedSimulation
 from ti_adstack.interop.tickets import Tickets
 from ti_adstack.session.dispatch import dispatcher

@@ -3,7 +3,6 @@
 An operation is a pure function from arrays to arrays, with a pullback. The framework allocates every result.
 """
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,9 +10,6 @@ import numpy as np
 
 AnyArray = Any  # a tensor or a numpy array; before anything runs, whatever has a `shape`, an `ndim` and a `dtype`
 Seed = Callable[[], int]  # called only if something draws
-
-# Taichi has one Tape and one scratch memory, and both frameworks call from threads of their own.
-ONE_AT_A_TIME = threading.RLock()
 
 
 class ResultType(NamedTuple):

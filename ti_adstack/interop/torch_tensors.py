@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ti_adstack.errors import OptionError, calling_line
 from ti_adstack.host import state
-from ti_adstack.interop.operations import ONE_AT_A_TIME, Needs, Operation, Seed, dtype_name
+from ti_adstack.host.turns import ONE_AT_A_TIME
+from ti_adstack.interop.operations import Needs, Operation, Seed, dtype_name
 
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 

@@ -1,10 +1,12 @@
 """The user's memory, as something whose parts can be saved and put back."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ti_adstack.executor.commands import Command
+from ti_adstack.executor.commands import Command, nothing, run_each
+from ti_adstack.executor.interrupts import run_and_clean_up
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.spans import Span
@@ -132,5 +134,5 @@ def restoring(copies: Iterable[Copy]) -> list[Command]:
 
 
 def restore(copies: Iterable[Copy]) -> None:
-    for command in restoring(copies):
-        command()
+    """All of them, even through Ctrl-C."""
+    run_and_clean_up(nothing, functools.partial(run_each, restoring(copies)))

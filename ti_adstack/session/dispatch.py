@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ti_adstack.host import annexes, arrays, clearing, forward_mode, graphs, hoo
 from ti_adstack.host.carriers import Carriers
 from ti_adstack.host.elements import Element
 from ti_adstack.host.launching import stock_launch
+from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.launch.choice import Choice, choose_unanalysed
 from ti_adstack.launch.launch import Launch
 from ti_adstack.options import Options
@@ -207,7 +209,12 @@ class Dispatcher(ModeSwitch, Watching):
         if journal is None and self.installed is None:
             return None
         position = journal.position if journal else len(tape.calls)
-        return lambda element, value: floats_of(tape).track_element(element, value, position)
+
+        def track(element: Element, value: float) -> float:
+            with ONE_AT_A_TIME:  # another thread may have closed the Tape
+                return floats_of(tape).track_element(element, value, position) if runtime.target_tape is tape else value
+
+        return track
 
     def write_element(self, element: Element, value: Any, write: Callable[[], None]) -> None:
         if self.watcher:
@@ -226,8 +233,10 @@ class Dispatcher(ModeSwitch, Watching):
             events.append((key, ()))
         registry.overwrites.backlog.append(Put.of_element(element, plain(value)))
         registry.leftovers.note_element(key, index)
-        if journal and journal.host_tape is tape:
-            return journal.write_element(element, value, state.runtime().grad_replaced, write)
+        if tape and journal:
+            with ONE_AT_A_TIME:
+                if journal.host_tape is state.runtime().target_tape is tape:  # another thread may have closed it
+                    return journal.write_element(element, value, state.runtime().grad_replaced, write)
         write()
         if journal:
             journal.note_write_by_call(key, index)
@@ -250,8 +259,9 @@ class Dispatcher(ModeSwitch, Watching):
         journal, runtime = self._journal, state.runtime()
         if self.script:
             self.script.note_edge_of_block(is_entering, runtime.target_tape)
-        if journal and journal.host_tape is runtime.target_tape:
-            journal.cross_edge_of_block(runtime.grad_replaced)
+        with ONE_AT_A_TIME:
+            if journal and runtime.target_tape and journal.host_tape is runtime.target_tape:
+                journal.cross_edge_of_block(runtime.grad_replaced)
 
     def clear_gradients(self, places: Sequence[Any], launch_kernel: Callable[[], None]) -> None:
         registry = self.registry
@@ -267,6 +277,11 @@ class Dispatcher(ModeSwitch, Watching):
     # Tapes
 
     def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any:
+        tape.adstack_in_block, tape.adstack_thread = state.runtime().grad_replaced, threading.get_ident()
+        other = state.runtime().target_tape or (self._journal and self._journal.host_tape)
+        if getattr(other, "adstack_thread", tape.adstack_thread) != tape.adstack_thread:
+            reason = "a Tape of another thread is under way, and Taichi has one for the whole process."
+            raise AdstackError(reason, calling_line(), "Hold a lock around each step, or use processes.")
         tape.adstack_start = time.perf_counter(), commands.busy_seconds()
         self.note_gradients()
         self.registry.spot_checks.forget()
@@ -340,11 +355,13 @@ class Dispatcher(ModeSwitch, Watching):
             self._journal = None if outer is journal else outer
 
     def close_tape(self, tape: Any, failed: bool, close: Callable[[], None]) -> None:
-        close_floats(tape)
-        if self.script:
-            self.script.close_tape(tape)
-        if self.mode and self.close_nesting(tape, failed):
-            return
+        with ONE_AT_A_TIME:  # what another thread is putting on the Tape comes first
+            close_floats(tape)
+            if self.script:
+                self.script.close_tape(tape)
+            if self.mode and self.close_nesting(tape, failed):
+                return
+            tape.runtime.target_tape = None
         if failed and (self.installed is not None or hasattr(tape, "adstack_journal")):
             tape.eval_on_exit = False  # a gradient of half a computation would only hide the exception
         try:
@@ -353,12 +370,24 @@ class Dispatcher(ModeSwitch, Watching):
         finally:
             if failed or tape.runtime is not state.runtime():
                 vars(tape).pop("adstack_journal", None)
+                vars(tape.runtime)["grad_replaced"] = getattr(tape, "adstack_in_block", False)
             elif journal := getattr(tape, "adstack_journal", None):  # `tape.grad()` is still to come
                 journal.closed_at = object()
                 self.registry.events.append((journal.closed_at, ()))
             self._journal = None
             if self._detach_after_tape:
                 self.detach()
+
+    def abandon_tape(self, tape: Any) -> None:
+        close_floats(tape)
+        vars(tape).pop("adstack_journal", None)
+        if tape.runtime.target_tape is tape:
+            tape.runtime.target_tape = None
+            vars(tape.runtime)["grad_replaced"] = getattr(tape, "adstack_in_block", False)
+        if self._journal and self._journal.host_tape in (tape, None):
+            self._journal = None
+        if getattr(self.mode, "tape", None) is tape:
+            self.mode = None
 
     @contextlib.contextmanager
     def unscripted(self) -> Iterator[None]:

@@ -11,7 +11,9 @@ import taichi as ti
 
 from ti_adstack.errors import calling_line
 from ti_adstack.executor.commands import Command, chained, run_each
+from ti_adstack.executor.interrupts import run_and_clean_up
 from ti_adstack.host import kernels, state
+from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.overwrites import Effects
@@ -77,11 +79,13 @@ class Frozen:
 
     def _run(self, args: tuple, keywords: dict[str, Any], earlier: _Known | None) -> _Known:
         launches, variables = dispatcher.registry.launches, Variables(self._function, [*args, *keywords.values()])
-        script = dispatcher.script = Script(self._name, earlier.script if earlier else None, variables)
-        try:
-            result = self._function(*args, **keywords)
-        finally:
-            dispatcher.script = None
+        script = Script(self._name, earlier.script if earlier else None, variables)
+
+        def run() -> Any:
+            dispatcher.script = script
+            return self._function(*args, **keywords)
+
+        result = run_and_clean_up(run, functools.partial(setattr, dispatcher, "script", None))
         script.finish(result)
         if earlier and variables.running:
             reason = (
@@ -89,7 +93,8 @@ class Frozen:
                 "So its Python runs every time, and what it launches is compared with the last call."
             )
             dispatcher.registry.warn(reason, calling_line(), "Move that out of the function.")
-        replay = functools.partial(run_each, _commands(script.actions)) if earlier and not variables.running else None
+        is_settled = earlier and not variables.running and not script.has_met_other_thread
+        replay = functools.partial(run_each, _commands(script.actions)) if is_settled else None
         return _Known(script, result, variables, launches, replay)
 
 
@@ -105,12 +110,15 @@ def _commands(actions: Sequence[Action]) -> list[Command]:
                 (call.launch.instance, tuple(map(id, call.args))) for call in calls[-_MOST_EVENTS:] if call.launch
             ]
             effects = Effects.joined([Effects.of(call.launch, call.args) for call in calls if call.launch])
-            commands.append(
-                functools.partial(dispatcher.run_all, launches, events, effects, functools.cache(_untaped(launches)))
-            )
+            commands.append(functools.partial(_run_all, launches, events, effects, functools.cache(_untaped(launches))))
         else:
             commands += map(_command, group)
     return commands
+
+
+def _run_all(*args: Any) -> None:
+    with ONE_AT_A_TIME:
+        dispatcher.run_all(*args)
 
 
 def _untaped(launches: list[Launch]) -> Callable[[], Command]:

@@ -173,9 +173,9 @@ class Journal:
         A block may do that to its own temporaries, as solvers do. If an adjoint needs the tree, the Tape has failed.
         """
         lost = {store for store in self.python.usage.stores() if store.is_destroyed} - self._lost
+        self._lost |= lost
         if not lost or self.is_descending:
             return
-        self._lost |= lost
         self.catch_up(len(self._calls) - in_block)
         history = self.tape.history
         history.is_repeatable = False
@@ -259,13 +259,23 @@ class Journal:
         if hasattr(function, "grad"):
             self._registry.pending.make_latest([(step.launch, step.recorded) for step in with_records])
             self.written_by_call = [] if self.tape.restores_memory else None
+            lost = set(self._lost)
             try:
                 function.grad(*args)
             finally:
                 written, self.written_by_call = self.written_by_call, None
-                self.tape.keep_written(written or ())
+                self.tape.keep_written(part for part in written or () if not part[0].is_destroyed)
+            if self._registry.runtime.prog is None or self._still_needs(self._lost - lost, position):
+                raise fields_are_gone()
         for step in with_records:
             step.drop_records()
+
+    def _still_needs(self, stores: set[Store], position: int) -> bool:
+        """Whether the way down, from this call of Taichi's on, would touch them."""
+        if not stores:
+            return False
+        steps = itertools.takewhile(lambda step: step.key != (CallStep, position), self.tape.steps)
+        return any(step.uses(stores) and (step.has_adjoint or self.tape.restores_memory) for step in steps)
 
     def _save_gradients(self) -> Snapshot:
         gradients = Snapshot()

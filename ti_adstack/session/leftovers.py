@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import taichi as ti
 
+from ti_adstack.errors import BudgetError
+from ti_adstack.executor.commands import nothing
+from ti_adstack.executor.interrupts import run_and_clean_up
 from ti_adstack.host import arrays, contents
 
 
@@ -44,12 +47,20 @@ class Leftovers(dict[Hashable, _Leftover]):
         """Around a backward pass. A Tape that `keeps_gradients` carries on from those of a state."""
         self.forget([key for key, leftover in self.items() if leftover.gradient() is None])
         gradients = [(owner.grad, is_state) for owner, is_state in written if owner.grad is not None]
-        with contextlib.ExitStack() as stack:
-            for gradient, _ in gradients:
-                leftover = self.get(_key(gradient))
-                if leftover and leftover.gradient() is gradient and not (keeps_gradients and leftover.is_state):
-                    stack.callback(_take_out(gradient, leftover))
-            yield
+        try:
+            with contextlib.ExitStack() as stack:
+                for gradient, _ in gradients:
+                    leftover = self.get(_key(gradient))
+                    if leftover and leftover.gradient() is gradient and not (keeps_gradients and leftover.is_state):
+                        stack.callback(_take_out(gradient, leftover))
+                yield
+        except BudgetError:  # after which the gradients are put back as they were
+            gradients = []
+            raise
+        finally:
+            run_and_clean_up(nothing, lambda: self._note(gradients))
+
+    def _note(self, gradients: list[tuple[Any, bool]]) -> None:
         for gradient, is_state in gradients:
             is_ndarray = isinstance(gradient, ti.Ndarray)
             copy, version = (None, 0) if is_ndarray else (gradient.detach().clone(), gradient._version)

@@ -75,6 +75,7 @@ class Script:
         """It raises at the first thing that it sees done otherwise than in the `earlier` run."""
         self.name, self._earlier, self._variables = name, earlier, variables
         self.actions: list[Action] = []
+        self.has_met_other_thread = False  # which may have launched on the function's behalf
         self._open: list[list[Action]] = [self.actions]
         self._marks: list[tuple[Hashable, Location | None]] = []
         # Python changes numpy arrays and tensors unseen, so each is compared with what the last launch left in it.

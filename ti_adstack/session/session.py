@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,9 +33,26 @@ class Session(abc.ABC):
         self._registry: Registry | None = None
         self._journal: Journal | None = None  # of the Tape that is open, or on its way down
         self._detach_after_tape = False
-        self.script: Script | None = None  # of the frozen function whose Python is running
+        self._scripts: dict[int, Script] = {}  # by thread
         self.extensions: list[Callable[[Patches], None]] = []  # hooks of the parts above this one
         self.mode: Any = None  # a `Mode`, while each launch stands for another
+
+    @property
+    def script(self) -> Script | None:
+        """Of the frozen function whose Python this thread is running. Whoever asks is about to use Taichi."""
+        if not self._scripts:
+            return None
+        this_thread = threading.get_ident()
+        for thread, script in list(self._scripts.items()):
+            script.has_met_other_thread |= thread != this_thread
+        return self._scripts.get(this_thread)
+
+    @script.setter
+    def script(self, script: Script | None) -> None:
+        if script:
+            self._scripts[threading.get_ident()] = script
+        else:
+            self._scripts.pop(threading.get_ident(), None)
 
     # Switching on and off
 

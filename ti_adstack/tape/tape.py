@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ti_adstack.errors import BudgetError
 from ti_adstack.executor.commands import Command, chained, in_batches, run_each
+from ti_adstack.executor.interrupts import run_and_clean_up
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import BoxSet, Part
 from ti_adstack.memory.snapshots import Snapshot
@@ -196,17 +197,11 @@ class Tape:
         self._precedent = precedent
 
     def _descend(self, commands: Iterable[Command], finals: Snapshot) -> None:
+        def put_back() -> None:
+            chained(finals.restoring())()
+            restore(kept.values())
+            self._kept, self._finals = {}, None
+
         run_each(copy.save for copy in finals.copies)
-        self._finals = finals
-        try:
-            run_each(commands)
-        finally:
-            kept, self._kept, self._finals = self._kept, {}, None
-            put_back = chained(finals.restoring())
-            try:
-                put_back()
-            except KeyboardInterrupt:
-                put_back()
-                raise
-            finally:
-                restore(kept.values())
+        self._finals, kept = finals, self._kept
+        run_and_clean_up(functools.partial(run_each, commands), put_back)

@@ -57,7 +57,7 @@ class LlvmExecutable:
         chooser = LaneChooser(Intervals(Affine(self._program)), jit.target().vector_bits)
         tasks = [op for op in self._program.body.ops if op.regions]
         self._lanes = {loop: lanes for task in tasks for loop, lanes in chooser.choose(task).items() if lanes.width > 1}
-        self._emitter = EntryEmitter(self._lanes, chooser)
+        self._chooser = chooser
         self._has_scalar_stream = any(chooser.is_scalar_stream(task, self._lanes) for task in tasks)
         self._workers = [task.workers for task in tasks if isinstance(task, Parallel)]
         self._tasks = {op.buffer.handle: task for task in tasks for op in task.nested() if op.buffer}
@@ -71,7 +71,10 @@ class LlvmExecutable:
 
     @functools.cached_property
     def _module(self) -> Any:
-        return self._emitter.emit(self._program)
+        emitter = EntryEmitter(self._lanes, self._chooser)  # anew, in case Ctrl-C has cut an earlier one short
+        module = emitter.emit(self._program)
+        self._slots = emitter.frame.slots
+        return module
 
     def source(self) -> str:
         return str(self._module)
@@ -86,11 +89,10 @@ class LlvmExecutable:
             self._code = jit.compile_module(
                 self.source(), ENTRY, helpers=helpers, shared=self._module.shared, inline_helpers=inline, effort=effort
             )
-            self._slots = self._emitter.frame.slots
 
     def __getstate__(self) -> dict[str, Any]:
         """Once it is compiled, only its launch matters."""
-        spent = ("_frame", "_module", "_emitter", "_program") if self._code else ("_frame",)
+        spent = ("_frame", "_module", "_chooser", "_program") if self._code else ("_frame",)
         return {name: value for name, value in vars(self).items() if name not in spent}
 
     def command(self, bindings: Bindings) -> NativeCommand:
