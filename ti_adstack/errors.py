@@ -26,13 +26,13 @@ class Location(NamedTuple):
 def calling_line() -> Location | None:
     """The innermost line on the Python stack that is not ours, Taichi's or a bridged framework's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _is_library(frame.f_globals.get("__name__", "")):
+    while frame and is_library(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 @functools.lru_cache(maxsize=1024)  # every write from Python asks
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 

@@ -188,9 +188,10 @@ def test_what_loses_the_track_warns_unless_it_is_meant(installed):
         add(loss, 1 / math.sqrt(squares(x)))
     with pytest.warns(ti_adstack.AdstackWarning, match="by `math` or in an array"), ti.ad.Tape(loss):
         y.from_numpy(np.array([np.sqrt(squares(x))]))
+        add(loss, y[0])
     with ti.ad.Tape(loss):
         add(loss, 1 / math.sqrt(float(squares(x))))
-        add(loss, 0 * math.sqrt(squares(x)) + math.pi)
+        add(loss, math.pi if math.sqrt(squares(x)) > 1 else 0.0)
     assert not x.grad.to_numpy().any()
 
 

@@ -359,7 +359,7 @@ def test_a_round_trip_through_numpy_warns_and_logging_does_not(installed):
             w.from_numpy(values)
             couple(x, w, loss)
             assert x.to_numpy().sum() > 0
-    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)`w`.*left the Tape at.*cumsum"), ti.ad.Tape(loss):
+    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)left Taichi at.*cumsum"), ti.ad.Tape(loss):
         values = x.to_numpy()
         w.from_numpy(np.cumsum(values))
         couple(x, w, loss)

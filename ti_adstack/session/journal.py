@@ -71,7 +71,7 @@ class Journal:
         if launch.arrays:
             self.keep_arrays([launch])
         try:
-            if launch.meets_python or (launch.takes_floats and self.python.floats):
+            if launch.meets_python or (launch.takes_floats and self.python.exits):
                 return self.python.launch(launch, args, is_differentiated, in_block, self._carry_out)
             step = self.tape.follow(launch if is_differentiated else (launch,))
             return (step or self._record(launch, is_differentiated)).result

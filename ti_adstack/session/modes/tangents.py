@@ -27,7 +27,9 @@ from ti_adstack.memory.stores import restore
 from ti_adstack.passes.spectral.factors import is_decomposition
 from ti_adstack.session import bare
 from ti_adstack.session.modes.mode import Mode, floats_among, require_plain, too_deep
+from ti_adstack.session.python.flows import Kind, exits_of
 from ti_adstack.session.python.follower import floats_of, has_tracked
+from ti_adstack.session.python.round_trips import parameters_of, warn_of_round_trip
 from ti_adstack.session.session import Session
 from ti_adstack.tape.steps import Step
 
@@ -139,6 +141,8 @@ class TangentMode(Mode):
             routed = self._routed(launch)
         if launch.takes_floats and routed is not launch:
             require_plain([runtime.target_tape, self._manager], floats_among(launch, args))
+        if self._manager and args and not (is_constant or runtime.target_tape):
+            self._look_for_round_trip(launch, args)
         if routed not in self._unfolded:
             self._unfolded[routed] = None
             if self._keeper:
@@ -148,6 +152,20 @@ class TangentMode(Mode):
             return routed
         command = self._session.untaped_command(routed)
         return lambda: floats_of(self._manager).track_results(routed, command(), 0, None)
+
+    def _look_for_round_trip(self, launch: Launch, args: tuple) -> None:
+        exits, model = exits_of(self._manager), launch.case.model
+        if not (launch.has_external or (exits and (launch.takes_floats or launch.is_fill))):
+            return
+        plain = [buffer for buffer, array in launch.arrays.items() if array.is_external and not buffer.grad]
+        moving = [sources for buffer, sources in model.influence.items() if buffer.is_users and self.home(buffer)]
+        parameters = parameters_of(launch, args, [x for x in plain if any(x in sources for sources in moving)], True)
+        if moving and parameters != () and (exit := exits.cut_here(parameters, parameters is None and bool(plain))):
+            warn_of_round_trip(self.registry.warn, exit, calling_line())
+        for buffer in plain:
+            sources = model.influence.get(buffer, ()) if buffer.type.is_float else ()
+            if any(source.is_users and self.home(source) for source in sources):
+                exits.note(Kind.ARRAY, parameters_of(launch, args, [buffer], with_floats=False))
 
     def route_all(self, launches: list[Launch], untaped: Callable[[], Command]) -> tuple[list[Launch], Callable]:
         in_block = self._is_in_block()
@@ -262,11 +280,11 @@ class TangentMode(Mode):
             raise UnsupportedError(reason, calling_line(), _IN_A_BLOCK)
 
     def track(self, element: Element, value: Any) -> Any:
-        """Marks a float whose tangent is not zero, so that it is refused if it comes back."""
+        """Marks a float whose tangent is not zero. Stored, it brings that along. Given to a kernel, it is refused."""
         store = self._store_of(element)
         tangent = store and self._manager and not forward_mode.is_in_no_grad() and self.tangent_store(store)
         if store and tangent and (speed := twins.read_element(tangent, store.element(element.indices))):
-            return floats_of(self._manager).ledger.track(value, _Moving(speed), 0)
+            return floats_of(self._manager).track(value, _Moving(speed), 0)
         return value
 
     def _store_of(self, element: Element) -> HostStore | None:
@@ -289,6 +307,10 @@ class TangentMode(Mode):
 
     def before_write(self, element: Element, value: Any, write: Command) -> None:
         """Clears the element's tangent, unless the write sets an input because no launch has touched it yet."""
+        if self._manager and not (self._is_second_order() or forward_mode.is_in_no_grad()):
+            exits, store = exits_of(self._manager), self._store_of(element)
+            if exits and store and self.tangent_store(store) and (exit := exits.cut_here()):
+                warn_of_round_trip(self.registry.warn, exit, calling_line())
         if self._carries_tangent(element, value):
             return
         require_plain([self.registry.runtime.target_tape, self._manager], [value])

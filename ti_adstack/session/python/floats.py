@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import taichi as ti
 
-from ti_adstack.errors import Location
+from ti_adstack.errors import is_library
 
 Slopes = Callable[..., tuple]  # of the result and the operands, with one slope for each operand
 
@@ -53,9 +53,10 @@ class FloatNode(NamedTuple):
 class Ledger:
     """The arithmetic of one Tape, in order. Nodes go by their index."""
 
-    def __init__(self) -> None:
+    def __init__(self, note_array: Callable[[], None]) -> None:
+        """`note_array` is called where an operator makes an array of a float, which cannot carry its gradient."""
         self.nodes: list[FloatNode] = []
-        self.converted: dict[int, Location] = {}  # where each was last made a plain float
+        self.note_array = note_array
         self.is_open = True
         self._claimed: set[int] = set()
         self._gradients: dict[int, float] = {}
@@ -121,7 +122,7 @@ class Ledger:
     def clear(self) -> None:
         """The floats that outlive it keep only an empty ledger alive."""
         self.is_open = False
-        self.nodes, self.converted, self._claimed, self._gradients = [], {}, set(), {}
+        self.nodes, self._claimed, self._gradients = [], set(), {}
 
     def _add(self, value: Any, node: FloatNode) -> "Tracked":
         self.nodes.append(node)
@@ -170,12 +171,6 @@ class Tracked:
             return _apply(ufunc, _SLOPES[ufunc], operands)
         return getattr(ufunc, method)(*map(plain, operands), **{name: plain(x) for name, x in keywords.items()})
 
-    def __float__(self) -> float:
-        frame = sys._getframe(1)
-        if self.ledger.is_open and not frame.f_globals.get("__name__", "").startswith(("taichi.", "ti_adstack.")):
-            self.ledger.converted[self.node] = Location(frame.f_code.co_filename, frame.f_lineno)
-        return float(self.plain)
-
     def __repr__(self) -> str:
         return repr(self.plain)
 
@@ -196,6 +191,12 @@ class Tracked:
         return _tracked(value, self.ledger, self.node)
 
 
+def is_followed(name: str | None) -> bool:
+    """Whether numpy's function of this name keeps the gradient of a float."""
+    function = vars(np).get(name or "")
+    return isinstance(function, np.ufunc) and function in _SLOPES
+
+
 def plain(value: Any) -> Any:
     return value.plain if isinstance(value, Tracked) else value
 
@@ -208,10 +209,12 @@ def _apply(function: Callable[..., Any], slopes: Slopes, operands: tuple) -> Any
     if any(hasattr(value, "follows_floats") for value in values):
         return NotImplemented  # so do those of a sparse matrix and of its vectors
     result = function(*values)
-    if isinstance(result, (float, np.floating)):
-        for operand in operands:
-            if isinstance(operand, Tracked) and operand.ledger.is_open:
+    for operand in operands:
+        if isinstance(operand, Tracked) and operand.ledger.is_open:
+            if isinstance(result, (float, np.floating)):
                 return operand.ledger.derive(result, slopes, operands)
+            if not is_library(sys._getframe(2).f_globals.get("__name__", "")):  # Taichi's matrices are followed apart
+                operand.ledger.note_array()
     return result
 
 

@@ -21,7 +21,8 @@ from ti_adstack.passes.analysis.footprint import ACTIVE_CELLS
 from ti_adstack.session.leftovers import Leftovers, Written
 from ti_adstack.session.python.cuts import Cut, Cuts
 from ti_adstack.session.python.external import ExternalWrites
-from ti_adstack.session.python.floats import FloatNode, Tracked, plain
+from ti_adstack.session.python.floats import Tracked, plain
+from ti_adstack.session.python.flows import Exits, exits_of
 from ti_adstack.session.python.round_trips import RoundTrips
 from ti_adstack.session.python.scalars import Floats, ReturnedFloat, with_gradients
 from ti_adstack.session.python.usage import Usage
@@ -55,7 +56,7 @@ def _written_arrays(steps: Sequence[Step]) -> dict[Any, bool]:
 
 def floats_of(host_tape: Any) -> Floats:
     if "adstack_floats" not in vars(host_tape):
-        host_tape.adstack_floats = floats = Floats()
+        host_tape.adstack_floats = floats = Floats(exits_of(host_tape))
         weakref.finalize(host_tape, floats.ledger.clear).atexit = False
     return host_tape.adstack_floats
 
@@ -89,7 +90,8 @@ class Follower:
             vars(self._host_tape).pop("adstack_floats").ledger.clear()
         self._host_tape, self._stores, self.usage = host_tape, stores, Usage(self._tape)
         self.external = ExternalWrites(stores, self.usage, self._record)
-        self._cuts, self._round_trips = Cuts(stores), RoundTrips(self._warn)
+        self.exits = exits_of(host_tape) if host_tape else Exits()
+        self._cuts, self._round_trips = Cuts(stores), RoundTrips(self._warn, self.exits)
         self._write: Command = nothing
         self._held: list[tuple] = []  # the arguments whose memory the launches have borrowed
         self._loss: Hashable = None
@@ -124,10 +126,9 @@ class Follower:
         position, step = len(self._tape.steps), carry_out(launch, is_differentiated)
         if launch.has_external:
             self.external.after_launch(step)
-            if is_differentiated:
-                self._round_trips.note_launch(step)
-        if is_fill:
-            self._after_fill(step, args, is_first, old_values)
+        is_same = is_fill and self._after_fill(step, is_first, old_values)
+        if is_differentiated and not is_same:
+            self._round_trips.note_launch(step, args, position + 1)
         if values:
             floats_of(self._host_tape).note_arguments(position, launch, values)
             self._pause_at(position)
@@ -154,17 +155,10 @@ class Follower:
             for param, get in instance.trace.scalars.items() if is_active else ():
                 if floats.ledger.holds(value := get(args)):
                     given[param] = value
-                elif param.type.is_float:
-                    self._check_stray(floats.strays.source_of(launch.bindings[param]))
             for value in instance.binder.templates(args) if is_active else ():
                 if floats.ledger.holds(value):
                     reason = f"`{instance.name}` takes a float with a gradient as a template, which cuts the gradient."
                     self._warn(reason, calling_line(), f"Declare the argument as a float. {_ON_PURPOSE}")
-                elif isinstance(value, (float, np.floating)):
-                    self._check_stray(floats.strays.source_of(float(plain(value))))
-            for value in args if is_active and launch.has_external else ():
-                if isinstance(value, np.ndarray):
-                    self._check_stray(floats.strays.source_in(value))
         if not (given or has_results):
             return launch, [], None
         launch, obstacle = with_gradients(launch, ScalarGradients(tuple(given), has_results))
@@ -186,14 +180,14 @@ class Follower:
             return True, None
         return False, [store.contents() for store in stores]
 
-    def _after_fill(self, step: LaunchStep, args: tuple, is_first: bool, old_values: list[np.ndarray] | None) -> None:
+    def _after_fill(self, step: LaunchStep, is_first: bool, old_values: list[np.ndarray] | None) -> bool:
+        """Whether it has changed nothing."""
         new_values = (part[0].contents() for part in step.touches.writes)  # type: ignore[attr-defined]
         is_same = old_values is not None and all(map(np.array_equal, old_values, new_values))
         if step.sets_input != (is_first or is_same):
             self._tape.revise()
             step.sets_input, step.is_idle = is_first or is_same, False
-        if not is_same:
-            self._round_trips.note_fill(step, args, len(self._tape.steps))
+        return is_same
 
     # Floats
 
@@ -220,19 +214,6 @@ class Follower:
         if floats := self.floats:
             floats.unwind(position)
 
-    def _check_stray(self, node: FloatNode | None) -> None:
-        """A parameter that is logged, and passed as the plain number that it was set to, has lost nothing."""
-        origin = node and node.origin
-        if isinstance(origin, Element):
-            store = self._stores.get(origin.key)
-            node = node if store and self.usage.is_computed(store) else None
-        if node:
-            source = f" that {origin.where} got" if isinstance(origin, ReturnedFloat) else ""
-            reason = (
-                f"this number was made from a float with a gradient{source}, by `math` or in an array, which cuts it."
-            )
-            self._warn(reason, calling_line(), f"Use operators, or numpy's functions of one number. {_ON_PURPOSE}")
-
     # Elements
 
     def write_element(self, element: Element, value: Any, in_block: bool, write: Command) -> None:
@@ -250,8 +231,8 @@ class Follower:
         is_shift = source and source.position == len(self._tape.steps) and source.origin == element
         concerns_gradient = element.has_gradient and not in_block and not is_shift
         is_cut = concerns_gradient and (tracked is not None or self._is_cut(element, value))
-        if floats and concerns_gradient and tracked is None and isinstance(value, (float, np.floating)):
-            self._check_stray(floats.strays.source_of(float(plain(value))))
+        if element.has_gradient and not in_block and not isinstance(value, int):
+            self._round_trips.note_write(key, len(self._tape.steps))
         if not (writes or is_cut):
             return write()
         position = len(self._tape.steps)
@@ -309,7 +290,7 @@ class Follower:
             for store, is_state in (findings.written.items() if loss is not None else ())
             for owner in [leaf for _, leaf in store.leaves.values()] or [store.array.owner]
         ]
-        self._round_trips.at_end(steps, self._stores.get(self.loss))
+        self._round_trips.at_end(steps, {self.loss, *(self.floats.used if self.floats else ())})
         self._cuts.warn_of_cut_loss(self.loss, steps, self._warn)
 
     def without_leftovers(self, leftovers: Leftovers) -> contextlib.AbstractContextManager:

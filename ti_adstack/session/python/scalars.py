@@ -4,6 +4,7 @@ They come from elements and from kernels' results, and go into arguments and ele
 one flows back. The way down then pauses where it came from, and where it went.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.session.python.floats import Ledger, Tracked
-from ti_adstack.session.python.strays import Strays
+from ti_adstack.session.python.flows import Exits, Kind
 from ti_adstack.session.relevance import spoiled
 
 
@@ -42,9 +43,8 @@ class ReturnedFloat(NamedTuple):
 class Floats:
     """The tracked floats of one `ti.ad.Tape`. It lives as long as that does, so it may begin before the journal."""
 
-    def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.strays = Strays(self.ledger)
+    def __init__(self, exits: Exits) -> None:
+        self.ledger, self._exits = Ledger(functools.partial(exits.note, Kind.ARRAY)), exits
         self.read: dict[Hashable, set[tuple[int, ...]]] = {}  # the indices, by the key of the memory
         self.stored: dict[Hashable, set[tuple[int, ...]]] = {}
         self.used: set[Hashable] = set()  # the keys of the memory from which a float has flowed back
@@ -56,7 +56,11 @@ class Floats:
 
     def track_element(self, element: Element, value: float, position: int) -> Any:
         self.read.setdefault(element.key, set()).add(element.indices)
-        return self.ledger.track(value, element, position)
+        return self.track(value, element, position)
+
+    def track(self, value: float, origin: Any, position: int) -> Tracked:
+        self._exits.note(Kind.FLOAT)
+        return self.ledger.track(value, origin, position)
 
     def track_results(self, launch: Launch, result: Any, position: int, obstacle: str | None) -> Any:
         """What the kernel returned, as the user is to have it."""
@@ -64,7 +68,7 @@ class Floats:
         for k, number in enumerate(numbers):
             if isinstance(number, float):
                 numbers[k], count = (
-                    self.ledger.track(number, ReturnedFloat(launch, count, where, obstacle), position),
+                    self.track(number, ReturnedFloat(launch, count, where, obstacle), position),
                     count + 1,
                 )
         return kernels.rebuild_return(launch.instance.kernel, numbers)
