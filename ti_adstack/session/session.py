@@ -39,7 +39,10 @@ class Session(abc.ABC):
 
     @property
     def script(self) -> Script | None:
-        """Of the frozen function whose Python this thread is running. Whoever asks is about to use Taichi."""
+        """The script of the frozen function whose Python this thread is running, if any.
+
+        Asking for it marks the scripts of other threads, since whoever asks is about to use Taichi.
+        """
         if not self._scripts:
             return None
         this_thread = threading.get_ident()

@@ -47,9 +47,8 @@ class Watching(Session):
         """Runs a block as if no Tape, mode, watcher or `grad_replaced` block were open."""
         flags = vars(state.runtime())
         before = self._journal, self.mode, self.watcher, flags["grad_replaced"], self._detach_after_tape
-        self._journal, self.mode, self.watcher, flags["grad_replaced"], self._detach_after_tape = (None,) * 3 + (
-            False,
-        ) * 2
+        self._journal = self.mode = self.watcher = None
+        flags["grad_replaced"] = self._detach_after_tape = False
         try:
             with kernels.unobserved():
                 yield
