@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -124,7 +125,7 @@ def torch_function(
     """
     if (function is None) == (kernel is None):
         raise OptionError("torch_function takes one kernel or function.", calling_line(), "Pass it first.")
-    _require("torch", "PyTorch")
+    _require("torch", "PyTorch", "2.5")
     from ti_adstack.interop.torch_function import TorchFunction
 
     return TorchFunction(kernel if function is None else function, inputs, outputs)
@@ -132,15 +133,19 @@ def torch_function(
 
 def jax_function(function: Any, inputs: Any = None, outputs: Any = None) -> Callable[..., Any]:
     """As `torch_function`, for JAX. The function also takes `rng=`, a key that decides its random draws."""
-    _require("jax", "JAX")
+    _require("jax", "JAX", "0.6.1")
     from ti_adstack.interop.jax_function import JaxFunction
 
     return JaxFunction(function, inputs, outputs)
 
 
-def _require(package: str, title: str) -> None:
+def _require(package: str, title: str, oldest: str) -> None:
     try:
-        importlib.import_module(package)
+        version = importlib.import_module(package).__version__
     except ImportError as error:
         fix = f"Run `pip install {package}`, or install ti_adstack with its extra `{package}`."
         raise AdstackError(f"{package}_function needs {title}, which is missing.", calling_line(), fix) from error
+    found, least = ([int(number) for number in re.findall(r"\d+", text)] for text in (version, oldest))
+    if found < least:
+        reason = f"{package}_function needs {title} {oldest} or later, and this is {version}."
+        raise AdstackError(reason, calling_line(), f"Run `pip install --upgrade {package}`.")

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import taichi as ti
 import torch
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental import symbolic_shapes
 
 from ti_adstack.interop import functions, torch_autograd
 from ti_adstack.interop.kernel import BridgedKernel
+from ti_adstack.interop.operations import Bridge
 
 _held: dict[str, Any] = {}  # arguments that a graph cannot hold, by the strings that stand for them there
 
@@ -20,18 +21,19 @@ class TorchFunction(functions.BridgedFunction):
         is_kernel = isinstance(self.bridge, BridgedKernel)
         given = [_lifted(value, is_kernel) for value in (*args, *keywords.values())]
         if any(isinstance(value, (ti.Matrix, ti.Struct)) for value in given):
-            return _call_outside_graph(self.bridge, args, keywords)
+            return _call_with_taichi_vector_or_struct(self.bridge, args, keywords)
         return _call_in_graph(self.handle, _for_graph(given), tuple(keywords))
 
 
-_call_outside_graph = torch.compiler.disable(
-    torch_autograd.call, reason="A graph cannot follow changes to a Taichi vector or struct. Pass a tuple or a tensor."
-)
+@torch.compiler.disable
+def _call_with_taichi_vector_or_struct(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
+    """Breaks the graph, which cannot follow changes to those. Torch's message for the break quotes this name."""
+    return torch_autograd.call(bridge, args, keywords)
 
 
 def _lifted(value: Any, is_kernel: bool) -> Any:
     """Makes a tensor of a float that varies, since torch would compile anew for each value."""
-    if isinstance(value, float) and not has_static_value(value):
+    if isinstance(value, float) and not symbolic_shapes.has_static_value(value):
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     return value.entries if is_kernel and isinstance(value, ti.Matrix) else value
 

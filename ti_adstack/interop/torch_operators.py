@@ -15,6 +15,10 @@ from ti_adstack.errors import AdstackError, UnsupportedError, calling_line
 from ti_adstack.interop.operations import Operation
 from ti_adstack.interop.torch_tensors import tensors
 
+# Written out, since older torch cannot infer them from `list[Tensor]`.
+_RUN = "(str name, Tensor[] inputs, Tensor? seed) -> Tensor[]"
+_PULL = "(str name, Tensor ticket, Tensor[] inputs, Tensor?[] outputs, Tensor?[] cotangents) -> Tensor[]"
+
 _operations: dict[str, Operation] = {}
 _names: dict[Hashable, str] = {}
 _kept: dict[int, Any] = {}  # by the address of the ticket
@@ -31,7 +35,7 @@ def name_of(operation: Operation) -> str:
     return _names[operation.key]
 
 
-@torch.library.custom_op("ti_adstack::run", mutates_args=())
+@torch.library.custom_op("ti_adstack::run", mutates_args=(), schema=_RUN)
 def run(name: str, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
     """The results, and then the ticket."""
     outputs, kept, _ = tensors().run(_operation(name), inputs, lambda: int(seed))  # type: ignore[arg-type]
@@ -48,7 +52,7 @@ def _(name: str, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
     return [*outputs, torch.empty(1, dtype=torch.uint8, device="cpu")]
 
 
-@torch.library.custom_op("ti_adstack::pull", mutates_args=())
+@torch.library.custom_op("ti_adstack::pull", mutates_args=(), schema=_PULL)
 def pull(
     name: str, ticket: Tensor, inputs: list[Tensor], outputs: list[Tensor | None], cotangents: list[Tensor | None]
 ) -> list[Tensor]:
