@@ -8,8 +8,9 @@ from unittest import mock
 
 import ti_adstack
 from ti_adstack.backends.llvm.lanes import LaneChooser
+from ti_adstack.backends.taichi import library
 from ti_adstack.errors import BudgetError, UnsupportedError
-from ti_adstack.host import state
+from ti_adstack.host import generated, state
 from ti_adstack.passes.transforms import schedule
 
 ARCH = os.environ.get("TI_ADSTACK_TEST_ARCH", "cpu")
@@ -38,13 +39,21 @@ class Setting:
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
                 patches.enter_context(
-                    mock.patch.multiple(schedule, _OPERATIONS_PER_WORKER=1, _OPERATIONS_PER_COPIED=0, _MANY_TERMS=4)
+                    mock.patch.multiple(
+                        schedule,
+                        _OPERATIONS_PER_WORKER=1,
+                        _OPERATIONS_PER_COPIED=0,
+                        _MANY_TERMS=4,
+                        _MANY_TERMS_ON_GPU=4,
+                    )
                 )
             if self.any_lanes:
                 costs = random.Random(0)
                 patches.enter_context(mock.patch.object(LaneChooser, "_cost", lambda *_: costs.random()))
             if self.as_if_gpu:
-                patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("gpu", False, True, 96)))
+                patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("cuda", False, True, 96)))
+                unpooled = generated.macro(lambda key, term: (term, True))  # the CPU has no warps
+                patches.enter_context(mock.patch.dict(library.NAMESPACE, warp_sum=unpooled))
             ti_adstack.install(**options, memory_budget=budget if self.tight_budget else None)
             yield
 

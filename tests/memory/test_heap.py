@@ -37,3 +37,12 @@ def test_dropped_leases_are_used_again(count):
 def test_an_allocation_that_fails_is_our_error():
     with pytest.raises(BudgetError, match="could not be allocated"):
         Heap(allocate_on_host).lease(F64, 2**56)
+
+
+@pytest.mark.parametrize("count", [100, 300, 1030, 2100])
+def test_leases_share_the_pages_that_allocations_are_rounded_up_to(count):
+    heap = Heap(allocate_on_host, budget=600_000, page=4096)
+    leases = [heap.lease(F32, count) for _ in range(300)]
+    owners = {id(lease.span.owner): lease.span.owner for lease in leases}.values()
+    assert sum(-(-owner.nbytes // 4096) * 4096 for owner in owners) < 1.2 * 300 * count * 4
+    assert len({lease.span.address for lease in leases}) == 300

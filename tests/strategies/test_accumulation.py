@@ -7,8 +7,6 @@ import pytest
 import taichi as ti
 from numpy.testing import assert_allclose, assert_array_equal
 
-import ti_adstack
-from ti_adstack.host import state
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic
 from ti_adstack.session.dispatch import dispatcher
@@ -152,15 +150,6 @@ def test_shared_factors_are_right_in_whole_and_partial_warps(each_backend, shape
     weigh.grad()
     for factor, gradient in zip(factors, expected, strict=True):
         assert_allclose(factor.grad.to_numpy(), gradient, rtol=tolerance)
-
-
-def test_on_cuda_a_warp_sums_what_its_threads_add_together_to_one_element(installed, monkeypatch):
-    monkeypatch.setattr(state, "device", lambda: state.Device("cuda", is_cpu=False, has_f64=True, threads=1024))
-    weigh, _, _ = shared_factors(3, 1001, ti.f32)
-    source = ti_adstack.report(weigh).adjoint("weigh")
-    by_leaders = re.findall(r"if leads\w*:\s+ti.atomic_add\(scratch_f64\[(\w+?)_grad", source)
-    assert sorted(by_leaders) == ["by_row", "by_trip"]
-    assert source.count("warp_sum(") == 2
 
 
 def test_a_gradient_in_growing_lists_is_touched_only_by_atomics(start):

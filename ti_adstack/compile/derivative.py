@@ -1,12 +1,13 @@
 """The programs that serve one kernel, given which of its values the forward pass records."""
 
+import copy
 import functools
 
 from ti_adstack.compile import notices
 from ti_adstack.compile.forward import ForwardPrograms
 from ti_adstack.compile.runnable import Context, Runnable
 from ti_adstack.host import annexes
-from ti_adstack.ir.nodes import Op, Program
+from ti_adstack.ir.nodes import Buffer, Op, Program
 from ti_adstack.passes.ad.plan import LoopPlan, plan_loops
 from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
 from ti_adstack.passes.ad.reverse.sweep import differentiate
@@ -15,6 +16,7 @@ from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.counting import Tally, counting_program
 from ti_adstack.passes.transforms.records import Records
+from ti_adstack.passes.transforms.restoring import Restoring
 
 
 class Derivative:
@@ -28,6 +30,16 @@ class Derivative:
         self.forward = ForwardPrograms(self.records.forward, context)
         self.recorded_trips: dict = {}  # by counter: how much room the last launch needed in its records
         self._adjoints: dict[tuple[int, ...], Runnable] = {}
+        self._twins: dict[frozenset[Buffer], Derivative] = {}
+        self._on_entry: frozenset[Buffer] | None = None  # of a twin
+        self.restorings: dict[Runnable, Restoring] = {}  # of a twin's adjoints
+
+    def restoring(self, on_entry: frozenset[Buffer]) -> "Derivative":
+        """A twin whose adjoints put slabs back. They need these buffers as the launch found them."""
+        if on_entry not in self._twins:
+            twin = self._twins[on_entry] = copy.copy(self)
+            twin._adjoints, twin._twins, twin._on_entry, twin.restorings = {}, {}, on_entry, {}
+        return self._twins[on_entry]
 
     @functools.cached_property
     def program(self) -> Program:
@@ -75,6 +87,12 @@ class Derivative:
                     context.device.has_f64,
                     context.options.check_finite,
                     annexes=annexes.annexed,
+                    compensates=not context.device.is_cpu,
                 )
-                self._adjoints[levels] = Runnable(program, context, "reverse_grad")
+                if self._on_entry is None:
+                    self._adjoints[levels] = Runnable(program, context, "reverse_grad")
+                else:
+                    restoring = Restoring(program, self.forward.saving.all_slabs, self._on_entry)
+                    self._adjoints[levels] = Runnable(restoring.program, context, "reverse_grad")
+                    self.restorings[self._adjoints[levels]] = restoring
         return self._adjoints[levels]

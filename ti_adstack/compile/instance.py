@@ -86,7 +86,8 @@ class Instance:
         return model
 
     def native_adjoint(self, model: Model) -> NativeAdjoint:
-        return model.remember(NativeAdjoint, NativeAdjoint, self.kernel, self.trace, model.lowered.program)
+        program, budget = model.lowered.program, self.options.budget
+        return model.remember(NativeAdjoint, NativeAdjoint, self.kernel, self.trace, program, budget)
 
     def may_write(self, field: Buffer) -> bool:
         trace = self._trace or self.seen

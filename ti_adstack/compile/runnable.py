@@ -13,11 +13,12 @@ from ti_adstack.errors import LimitError, Location, NotFiniteError, OverwriteErr
 from ti_adstack.executor import commands
 from ti_adstack.executor.availability import has_machine_code
 from ti_adstack.executor.commands import Clock, Command
-from ti_adstack.host import profiler
+from ti_adstack.host import profiler, status
 from ti_adstack.host.kernels import AssertionFailure
 from ti_adstack.host.state import Device
 from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.ir.nodes import Buffer, Param, Program, Space
+from ti_adstack.ir.ops import Parallel
 from ti_adstack.ir.verifier import verify
 from ti_adstack.memory import spans
 from ti_adstack.memory.scratch import Scratch
@@ -117,6 +118,9 @@ class Variant:
         self.scratch = [buffer for buffer in buffers if buffer.space in (Space.STACK, Space.SCRATCH)]
         results = {buffer: spans.elements(buffer, {}) for buffer in buffers if buffer.space is Space.RESULT}
         self._results, self._is_read_back = Layout(results, program.where), bool(results.keys() - {STATUS, DETAILS})
+        # The other faults are there for debugging, so each is raised by the launch that meets it.
+        can_wait = all(fault.kind in ("limit", "warning") for fault, _ in runnable.faults)
+        self.has_status_on_device = not runnable.context.device.is_cpu and can_wait and results.keys() == {STATUS}
         self._is_compiled = False
         runnable.context.progress.has_compiled = True
 
@@ -127,6 +131,8 @@ class Variant:
 
     @functools.cached_property
     def _shared_results(self) -> dict[Buffer, Span]:
+        if self.has_status_on_device:
+            return {STATUS: status.words().add(lambda word: self.fail({STATUS: Span(np.array([word]))}))}
         return self._results.allocate(spans.zeros_on_host)
 
     def compile(self) -> None:
@@ -168,6 +174,13 @@ class Run:
     def threads_of(self, buffer: Buffer) -> int:
         return self.variant.executable.threads_of(buffer, self.numbers) if buffer.space is Space.STACK else 1
 
+    def with_most_workers(self, most: int) -> "Run":
+        """In the loops that have stacks. A schedule holds for fewer workers than it was made for."""
+        tasks = (op for op in self.variant.program.body.ops if isinstance(op, Parallel) and op.workers)
+        stacked = (task for task in tasks if any(op.buffer and op.buffer.space is Space.STACK for op in task.nested()))
+        fewer = {task.workers: min(self.numbers[task.workers], most) for task in stacked if task.workers}
+        return Run(self.variant, fewer, self.numbers)
+
     def elements(self, buffer: Buffer) -> int:
         return spans.elements(buffer, self.numbers) * self.threads_of(buffer)
 
@@ -183,7 +196,9 @@ class Run:
         results = variant.new_results()
         scratch = runnable.context.scratch.provide(self._layout)
         command = variant.executable.command({**given, **self.numbers, **scratch, **results})
-        if STATUS in results:
+        if variant.has_status_on_device:
+            command = commands.followed(command, status.words().after_launch)
+        elif STATUS in results:
             command = commands.checked(command, _result(results, STATUS), functools.partial(variant.fail, results))
         if clock:
             command = commands.timed(command, clock)

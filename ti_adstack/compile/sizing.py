@@ -1,5 +1,6 @@
 """Sizes the stacks of one launch, and turns to checkpoints where they would not fit."""
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -11,11 +12,19 @@ from ti_adstack.compile.runnable import Run
 from ti_adstack.errors import BudgetError, LimitError
 from ti_adstack.ir.nodes import Op, Param, Space
 from ti_adstack.ir.ops import Loop
+from ti_adstack.ir.types import Type
 from ti_adstack.options import format_size
 from ti_adstack.passes.transforms.faults import ENDLESS
+from ti_adstack.passes.transforms.warps import WARP
 
 # Stacks up to this size are cheaper to allocate for the worst case than to measure.
 _NOT_WORTH_COUNTING = 32 * 2**20
+
+# On a GPU, counting makes the host wait. So a loop gets as many levels of this size as its bound could need, and a
+# thread pays only for those that its own trips fill.
+_UNCOUNTED_CAPACITY = 256
+
+_BUSY_SHARE = 8  # one in so many of a GPU's threads still keep it busy
 
 
 class Sizing(NamedTuple):
@@ -36,7 +45,14 @@ def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: in
     trips = {loop: intervals.most_trips(loop.body.params[0]) for loop in derivative.capacities}
     plain = _sized(derivative, numbers, trips, _first_levels(derivative))
     if derivative.tally.positions and plain.total > min(budget, _NOT_WORTH_COUNTING):
-        return plain, True
+        if derivative.context.device.is_cpu or derivative.context.options.strategy == "stack":
+            return plain, True
+        levels = dict(plain.levels)
+        for loop in (counter.op for counter in derivative.tally.positions if counter.op):
+            while _root(trips[loop], levels[loop]) > _UNCOUNTED_CAPACITY:
+                levels[loop] += 1
+        uncounted = _fitted(_sized(derivative, numbers, trips, levels), numbers, budget)
+        return (uncounted, False) if uncounted.total <= budget else (plain, True)
     return _fitted(plain, numbers, budget), False
 
 
@@ -77,9 +93,13 @@ def _first_levels(derivative: Derivative) -> dict[Op, int]:
 
 
 def _fitted(sizing: Sizing, numbers: Mapping[Param, int], budget: int) -> Sizing:
-    """Adds levels to the largest stack until all fit. If they never do, the smallest that was found."""
+    """Adds levels to the largest stack until all fit. If they never do, the smallest that was found.
+
+    A GPU first gives up the workers that it can spare, and in the end all but one warp.
+    """
+    busy = max(sizing.derivative.context.device.threads // _BUSY_SHARE, WARP)
     settled = set(sizing.trips) if sizing.derivative.context.options.strategy == "stack" else set()
-    while sizing.total > budget:
+    while _thinned(sizing, budget, busy).total > budget:
         loop = next((loop for loop, _ in sizing.bytes.most_common() if loop not in settled), None)
         if loop is None:
             break
@@ -88,17 +108,40 @@ def _fitted(sizing: Sizing, numbers: Mapping[Param, int], budget: int) -> Sizing
         if attempt.total >= sizing.total or deeper[loop] == limits.MAX_CHECKPOINT_LEVELS:
             settled.add(loop)
         sizing = min(sizing, attempt, key=lambda candidate: candidate.total)
-    return sizing
+    return _thinned(sizing, budget, WARP)
+
+
+def _thinned(sizing: Sizing, budget: int, fewest: int) -> Sizing:
+    """On a GPU, with as many workers as fit, in whole warps."""
+    device, run = sizing.derivative.context.device, sizing.run
+    if device.is_cpu or sizing.total <= budget:
+        return sizing
+
+    def with_warps(count: int) -> Sizing:
+        return _measured(
+            sizing.derivative, run.with_most_workers(max(count * WARP, fewest)), sizing.trips, sizing.levels
+        )
+
+    warps = range(1, device.threads // WARP + 1)
+    return with_warps(bisect.bisect_right(warps, budget, key=lambda count: with_warps(count).total))
 
 
 def _sized(derivative: Derivative, numbers: Mapping[Param, int], trips: dict[Op, int], levels: dict[Op, int]) -> Sizing:
     capacities = {param: _root(trips[loop], levels[loop]) for loop, param in derivative.capacities.items()}
     run = derivative.adjoint(tuple(levels.values())).at({**numbers, **capacities})
+    return _measured(derivative, run, trips, levels)
+
+
+def _measured(derivative: Derivative, run: Run, trips: dict[Op, int], levels: dict[Op, int]) -> Sizing:
     sizes: Counter[Op] = Counter()
+    pools: Counter[Type] = Counter()  # each is one allocation
     for buffer in run.variant.scratch:
         if buffer.space is Space.STACK:
-            sizes[buffer.handle] += run.elements(buffer) * buffer.type.size
-    return Sizing(derivative, run, trips, levels, sizes, sizes.total())
+            size = run.elements(buffer) * buffer.type.size
+            sizes[buffer.handle] += size
+            pools[buffer.type] += size
+    page = derivative.context.device.page
+    return Sizing(derivative, run, trips, levels, sizes, sum(-(-size // page) * page for size in pools.values()))
 
 
 def _root(trips: int, levels: int) -> int:

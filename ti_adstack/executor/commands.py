@@ -4,17 +4,18 @@ The GIL stays held while machine code runs, as it does in Taichi's own launches.
 one scratch memory.
 """
 
+import abc
 import ctypes
 import functools
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-# Either a `NativeCommand`, or a function for the executor to call back.
+# A `NativeCommand`, a `DeviceCommand`, or a function for the executor to call back.
 Command = Callable[[], Any]
 
 HEADER_WORDS = 3  # code, status and clock, which the block of arguments follows
@@ -96,6 +97,32 @@ class NativeCommand:
             self.fail()
 
 
+class DeviceCommand(abc.ABC):
+    """A launch that only joins the queue of a GPU. Like machine code, a list of them needs no Python in between."""
+
+    then: Command | None = None  # follows it, or else the list that it is in
+
+    @abc.abstractmethod
+    def launch(self) -> None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def together(commands: Sequence[Any]) -> Command:
+        """What launches them all."""
+
+    def __call__(self) -> None:
+        self.launch()
+        if self.then:
+            self.then()
+
+
+def followed(command: Command, then: Command) -> Command:
+    if isinstance(command, DeviceCommand):
+        command.then = then
+        return command
+    return chained([command, then])
+
+
 def checked(command: Command, status: np.ndarray, fail: Callable[[], None]) -> Command:
     """The same command, which calls `fail` if it leaves anything but zero in `status`."""
     if isinstance(command, NativeCommand):
@@ -114,7 +141,8 @@ def timed(command: Command, clock: Clock) -> Command:
     if isinstance(command, NativeCommand):
         command.words[2], command.held = clock.words.buffer_info()[0], (command.held, clock)
         return command
-    return functools.partial(clock.time, command)
+    # The host's time says nothing of a GPU's.
+    return command if isinstance(command, DeviceCommand) else functools.partial(clock.time, command)
 
 
 def chained(commands: Iterable[Command]) -> Command:
@@ -140,7 +168,7 @@ def in_batches(commands: Iterable[Command]) -> Iterator[Command]:
     batch: list[Command] = []
     for command in commands:
         batch.append(command)
-        if len(batch) == _BATCH or not isinstance(command, NativeCommand):
+        if len(batch) == _BATCH or not isinstance(command, (NativeCommand, DeviceCommand)):
             yield chained(batch)
             batch = []
     yield chained(batch)
@@ -151,9 +179,13 @@ class _Chain:
 
     def __init__(self, commands: list[Command]) -> None:
         self.commands, self._runs = commands, list[Command]()
-        for is_native, group in itertools.groupby(commands, lambda command: isinstance(command, NativeCommand)):
+        for kind, group in itertools.groupby(commands, type):
             run: list[Any] = list(group)
-            self._runs += [_NativeList(run)] if is_native and len(run) > 1 else run
+            if len(run) > 1 and kind is NativeCommand:
+                run = [_NativeList(run)]
+            elif len(run) > 1 and issubclass(kind, DeviceCommand):
+                run = [kind.together(run), *dict.fromkeys(command.then for command in run if command.then)]
+            self._runs += run
 
     def __call__(self) -> None:
         for run in self._runs:

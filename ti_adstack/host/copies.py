@@ -14,7 +14,7 @@ from typing import Any
 import taichi as ti
 
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, direct_copies, sparse_copies
+from ti_adstack.host import arrays, direct_copies, sparse_copies, state
 from ti_adstack.host.storage import (
     Array,
     Axes,
@@ -25,9 +25,9 @@ from ti_adstack.host.storage import (
     cast_like,
     holding_type,
     in_kernels,
-    launcher,
     per_axis,
     pick,
+    quick_launcher,
     unflatten,
 )
 from ti_adstack.ir.nodes import Buffer
@@ -96,15 +96,29 @@ def _element(array: Any, index: Any, outer: int, rank: int) -> Any:
     return element if outer == rank else at(element, pick(index, outer, rank))
 
 
-@launcher
+@in_kernels
+def _workers(count: Any) -> Any:
+    """On a GPU, a range that is not constant would take a launch of its own to work out."""
+    device = state.device()
+    return count if device.is_cpu else device.threads
+
+
+@in_kernels
+def _turns(count: Any, worker: Any) -> Any:
+    return (count - 1 - worker) // _workers(count) + 1
+
+
+@quick_launcher
 def _copy_field(field: Static, start: Axes, extents: Axes, count: Int, saved: Array, first: Int, restoring: Static):
     rank = ti.static(len(field.shape))
-    for k in range(count):
-        index = unflatten(k, start, extents, rank)
-        _transfer(field[pick(index, 0, rank)], saved[first + k], restoring)
+    for worker in range(_workers(count)):
+        for turn in range(_turns(count, worker)):
+            k = turn * _workers(count) + worker
+            index = unflatten(k, start, extents, rank)
+            _transfer(field[pick(index, 0, rank)], saved[first + k], restoring)
 
 
-@launcher
+@quick_launcher
 def _copy_ndarray(
     array: Array,
     outer: Static,
@@ -116,12 +130,14 @@ def _copy_ndarray(
     first: Int,
     restoring: Static,
 ):
-    for k in range(count):
-        index = unflatten(k, start, extents, rank)
-        _transfer(_element(array, index, outer, rank), saved[first + k], restoring)
+    for worker in range(_workers(count)):
+        for turn in range(_turns(count, worker)):
+            k = turn * _workers(count) + worker
+            index = unflatten(k, start, extents, rank)
+            _transfer(_element(array, index, outer, rank), saved[first + k], restoring)
 
 
-@launcher
+@quick_launcher
 def _scatter_field(field: Static, offsets: Static, count: Int, values: Array, first: Int, indices: Array, row: Int):
     rank = ti.static(len(offsets))
     for k in range(count):
@@ -130,7 +146,7 @@ def _scatter_field(field: Static, offsets: Static, count: Int, values: Array, fi
             _transfer(field[index], values[first + k], True)
 
 
-@launcher
+@quick_launcher
 def _scatter_ndarray(
     array: Array, outer: Static, rank: Static, count: Int, values: Array, first: Int, indices: Array, row: Int
 ):

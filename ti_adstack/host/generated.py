@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import taichi as ti
 from taichi import _funcs
+from taichi._lib import core
 from taichi.lang import impl
 from taichi.lang.ast.ast_transformer_utils import ASTTransformerContext
 
 from ti_adstack.host import kernels, state
 from ti_adstack.host.launching import scalar_setter
-from ti_adstack.ir.types import Type
+from ti_adstack.ir.types import F16, Type
 
 svd3 = _funcs._svd3d
 
@@ -45,6 +46,13 @@ def variable(value: Any) -> Any:
 
 def type_of(value: Any) -> Type:
     return state.ir_type(value.ptr.get_rvalue_type())
+
+
+@_callable_in_kernels
+def hidden_zero() -> Any:
+    """Some thread of a warp is always active, but no compiler knows that. On the CPU, Taichi's mask is empty."""
+    mask = impl.call_internal("cuda_active_mask", with_runtime_context=False)
+    return ti.cast(mask == 0 if state.config().arch == ti.cuda else mask, ti.i32)
 
 
 @_callable_in_kernels
@@ -97,6 +105,7 @@ class GeneratedKernel:
     def __init__(self, source: KernelSource, settings: Mapping[str, Any]) -> None:
         # Not its program: one that outlives ti.reset frees memory of the next when it is collected.
         self._runtime = state.runtime()
+        self._parameters = source.parameters
         self._first_settings: Mapping[str, Any] | None = settings
         kernel = kernels.new_kernel(self._define(source))
         with state.configured(**settings), _plain_front_end():
@@ -134,6 +143,13 @@ class GeneratedKernel:
             else:
                 tensor.detach().copy_(copy)
 
+    def fits_graph(self, arguments: Sequence[Any]) -> bool:
+        """A graph takes only ndarrays, and numbers other than f16."""
+        return not self._prints and all(
+            parameter.type is not F16 if parameter.rank is None else isinstance(argument, ti.Ndarray)
+            for parameter, argument in zip(self._parameters, arguments, strict=True)
+        )
+
     def _address(self, array: Any, staged: list[tuple[Any, Any]]) -> int:
         if isinstance(array, np.ndarray):
             if array.flags.c_contiguous:
@@ -153,6 +169,32 @@ class GeneratedKernel:
         namespace = dict(source.namespace)
         exec(compile("\n".join(["", *source.heading[1:], "    pass"]), file, "exec"), namespace)
         return namespace[source.name]
+
+
+class KernelGraph:
+    """A `ti.graph` of launches with fixed arguments. Each kernel must have been launched before, for its settings."""
+
+    def __init__(self, launches: Sequence[tuple[GeneratedKernel, Sequence[Any]]]) -> None:
+        self._runtime, self._launches = state.runtime(), launches
+        self._values: dict[str, Any] = {}
+        self._symbols: dict[tuple, Any] = {}  # equal arguments share one, since every run converts them all
+        builder = core.GraphBuilder()
+        for kernel, arguments in launches:
+            builder.dispatch(kernel._kernel, list(map(self._symbol, kernel._parameters, arguments)))
+        self._graph = builder.compile()
+
+    def __call__(self) -> None:
+        self._graph.jit_run(self._runtime.prog.config(), self._values)
+
+    def _symbol(self, parameter: Parameter, argument: Any) -> Any:
+        _, type, rank, element_shape = parameter
+        value = np.array(argument).astype(type.numpy).item() if rank is None else argument.arr
+        key = (type, repr(value) if rank is None else id(value))
+        if key not in self._symbols:
+            name, kind = str(len(self._symbols)), core.ArgKind.SCALAR if rank is None else core.ArgKind.NDARRAY
+            self._symbols[key] = core.Arg(kind, name, state.taichi_type(type), rank or 0, list(element_shape))
+            self._values[name] = value
+        return self._symbols[key]
 
 
 @contextlib.contextmanager

@@ -44,6 +44,11 @@ class Device:
     has_f64: bool
     threads: int  # that can be live at once
 
+    @property
+    def page(self) -> int:
+        """Taichi rounds each allocation on a GPU up to this many bytes."""
+        return 1 if self.is_cpu else 4096
+
 
 def share_cores() -> None:
     """Taichi takes every core by default, and so would each of the processes that torchrun starts on one machine."""

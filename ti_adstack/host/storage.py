@@ -65,6 +65,34 @@ def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: kernels.run_unobserved(kernel(), *args)
 
 
+def quick_launcher(function: Callable[..., Any]) -> Callable[..., None]:
+    """The same, for one that returns nothing and takes only what is annotated above.
+
+    Taichi's own launch takes a third of a millisecond over two `Axes`.
+    """
+    kernel = functools.cache(lambda: kernels.new_kernel(function))
+    kinds = list(function.__annotations__.values())
+
+    def launch(*args: Any) -> None:
+        passed = [(kind, arg) for kind, arg in zip(kinds, args, strict=True) if kind is not Static]
+        is_current = kernel().runtime is state.runtime()
+        if not (is_current and all(isinstance(arg, ti.Ndarray) for kind, arg in passed if kind is Array)):
+            return kernels.run_unobserved(kernel(), *args)
+        compiled, program = kernels.compiled_for(kernel(), args), state.runtime().prog
+        context = compiled.make_launch_context()
+        for slot, (kind, arg) in enumerate(passed):
+            if kind is Array:
+                context.set_arg_ndarray((slot,), arg.arr)
+            elif kind is Int:
+                context.set_arg_int((slot,), arg)
+            else:
+                for axis, number in enumerate(arg):
+                    context.set_struct_arg_int((slot, axis), number)
+        program.launch_kernel(program.compile_kernel(program.config(), program.get_device_caps(), compiled), context)
+
+    return launch
+
+
 def in_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
     """Plain Python that kernels call to build expressions. Taichi warns of a call to a function without this mark."""
     function._is_taichi_function = False  # type: ignore[attr-defined]

@@ -17,6 +17,7 @@ from ti_adstack.launch.choice import Choice
 from ti_adstack.launch.forward import Forward, save_written
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded
+from ti_adstack.launch.restoring import Restorer, may_restore
 from ti_adstack.memory.stores import restore
 from ti_adstack.passes.ad.reverse.memory import FOLLOWS_STALE_READS
 
@@ -41,11 +42,12 @@ NoteStats = Callable[[AdjointStats], None]
 class Backward:
     """The adjoint of a launch, with its stacks sized."""
 
-    def __init__(self, launch: Launch, forward: Forward, budget: int) -> None:
+    def __init__(self, launch: Launch, forward: Forward, budget: int, may_have_log: bool = False) -> None:
         """`budget` is for the stacks. Where they cannot meet it, `stack_bytes` is the least that would do."""
         self.launch, self._choice, self._budget = launch, forward.choice, budget
         self.derivative: Derivative = forward.derivative
         self.sizing: Sizing | None = None
+        self.restorer: Restorer | None = None
         self._native: Callable[[], None] | None = None
         self.counts_trips, self.stack_bytes = False, 0
         self._plain: dict[bool, Command] = {}
@@ -59,18 +61,21 @@ class Backward:
             self._prepare_native()
             return
         with launch.instance.analysing():
-            self.sizing, self.counts_trips = case.remember(
-                (self.derivative, budget), sizing.from_bounds, self.derivative, case.numbers, budget
-            )
+            self.sizing, self.counts_trips = _sized(case, self.derivative, budget)
+            if may_have_log and not self.counts_trips and may_restore(launch, forward):
+                twin = self.derivative.restoring(case.resolution.on_entry)
+                self.sizing, _ = _sized(case, twin, budget)
+                self.restorer = Restorer(launch, forward, twin.restorings[self.sizing.run.variant.runnable])
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     @staticmethod
-    def of(launch: Launch, forward: Forward, budget: int) -> "Backward":
+    def of(launch: Launch, forward: Forward, budget: int, may_have_log: bool = False) -> "Backward":
+        key = forward, budget, may_have_log and not launch.instance.device.is_cpu
         if not launch.is_lasting:
-            return Backward(launch, forward, budget)
-        if (forward, budget) not in launch.derived:
-            launch.derived[forward, budget] = Backward(launch, forward, budget)
-        return launch.derived[forward, budget]
+            return Backward(launch, *key)
+        if key not in launch.derived:
+            launch.derived[key] = Backward(launch, *key)
+        return launch.derived[key]
 
     def compile(self) -> None:
         self.launch.with_gradients()
@@ -78,9 +83,10 @@ class Backward:
             self._require_fit(self.sizing)
             self.sizing.run.variant.compile()
 
-    def command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats) -> Command:
-        if recorded is not NOTHING:
-            return self._command(recorded, is_under_tape, note)
+    def command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats, slabs: dict | None = None) -> Command:
+        """`slabs` comes from the `restorer`."""
+        if slabs or recorded is not NOTHING:
+            return self._command(recorded, is_under_tape, note, slabs)
         if is_under_tape not in self._plain:
             self._plain[is_under_tape] = self._command(recorded, is_under_tape, note)
         return self._plain[is_under_tape]
@@ -92,7 +98,7 @@ class Backward:
             numbers = {key: value for key, value in numbers.items() if isinstance(key, Param)}
         return AdjointStats(launch.instance, launch.case, self._choice, sized, stack_bytes, recorded.nbytes, numbers)
 
-    def _command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats) -> Command:
+    def _command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats, slabs: dict | None = None) -> Command:
         clock = self.launch.instance.backward_clock
         if not self.counts_trips:
             note(self.usage(self.sizing, recorded))
@@ -100,6 +106,8 @@ class Backward:
             return timed(self._run_native, clock) if self._native else nothing
         bindings = {**self.launch.with_gradients(), **recorded.seeds, **recorded.bindings}
         bindings[FOLLOWS_STALE_READS] = int(is_under_tape)
+        if self.restorer:
+            bindings |= self.restorer.idle | (slabs or {})
         if self.counts_trips:
             return functools.partial(self._count_and_run, bindings, recorded, note)
         return self.sizing.run.command(bindings, clock)[0]
@@ -142,6 +150,10 @@ class Backward:
         kept = save_written(self.launch, self.launch.instance.native_adjoint(self.launch.case.model).rewritten)
         self._native()
         restore(kept)
+
+
+def _sized(case: Case, derivative: Derivative, budget: int) -> tuple[Sizing, bool]:
+    return case.remember((derivative, budget), sizing.from_bounds, derivative, case.numbers, budget)
 
 
 def source_trips(model: Model, numbers: Mapping[Any, Any]) -> Callable[[Op], int | None]:

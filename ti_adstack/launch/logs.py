@@ -20,6 +20,15 @@ from ti_adstack.passes.transforms.saving import Saving, Slab, Trail
 _TRAIL_COST = 4
 
 
+class SlabRoom(NamedTuple):
+    """The room of a copy that a forward kernel fills, and that its adjoint may put back."""
+
+    nbytes: int
+    leases: Any
+    slab: Slab
+    spans: dict[Any, Span]  # of all the logs of its launch
+
+
 class _SlabUse(NamedTuple):
     slab: Slab
     store: Store
@@ -78,7 +87,7 @@ class LogPlan:
         spans: dict[Buffer, Span] = layout.place({group: lease.span for group, lease in leases.items()})
         for slab, store, window in self.slabs:
             restore = store.restore_box(window, spans[slab.log])
-            copies.append(Copy(store, window, Room(store.cost(window), leases), nothing, restore))
+            copies.append(Copy(store, window, SlabRoom(store.cost(window), leases, slab, spans), nothing, restore))
         for use in self.trails:
             restore = use.store.restore_elements(spans[use.trail.values], spans[use.trail.indices], use.length)
             copies.append(Copy(use.store, use.box, Room(use.nbytes, leases), nothing, restore))

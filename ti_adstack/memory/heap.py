@@ -5,6 +5,7 @@ made, so a stretch whose lease has been dropped can go to a later command at onc
 again and again with no allocation.
 """
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ from ti_adstack.memory.spans import Allocate, Span, aligned
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**12, 2**20  # bytes
 _CHUNKS_IN_BUDGET = 128
+_LEAST_FILLED = 16  # bytes of a chunk for each that its last page wastes
 
 
 def chunk_bytes(budget: int) -> int:
@@ -46,10 +48,11 @@ class Lease:
 
 
 class Heap:
-    def __init__(self, allocate: Allocate, budget: int = 0) -> None:
-        self._allocate = allocate
-        self._chunk_bytes = chunk_bytes(budget)
-        self._filling: dict[Type, _Chunk] = {}
+    def __init__(self, allocate: Allocate, budget: int = 0, page: int = 1) -> None:
+        """An allocation takes whole pages, of so many bytes."""
+        self._allocate, self._page = allocate, page
+        self._chunk_bytes = chunk_bytes(budget) // page * page
+        self._filling: dict[tuple[Type, int], _Chunk] = {}  # by capacity
         self._free: dict[tuple[Type, int], list[_Chunk]] = defaultdict(list)
         self._inherited: deque[Span] = deque()
         self.given: list[Span] | None = None  # every span so far, while this is a list
@@ -66,20 +69,25 @@ class Heap:
 
     def _from_chunk(self, type: Type, count: int) -> Lease:
         shared = self._chunk_bytes // type.size
-        chunk = self._filling.get(type)
-        if count > shared // 4:
+        capacity = shared if count <= shared // 4 else count * self._sharers(count * type.size)
+        chunk = self._filling.get((type, capacity))
+        if capacity == count:
             chunk = self._empty_chunk(type, count)
-        elif chunk is None or not chunk.leases or chunk.used + count > shared:
-            chunk = self._filling[type] = self._empty_chunk(type, shared)
+        elif chunk is None or not chunk.leases or chunk.used + count > capacity:
+            chunk = self._filling[type, capacity] = self._empty_chunk(type, capacity)
         span = chunk.span.skipping(chunk.used, type)
         chunk.used, chunk.leases = chunk.used + count, chunk.leases + 1
         return Lease(span, chunk, self._free[type, chunk.capacity])
 
+    def _sharers(self, size: int) -> int:
+        """How many leases of this size it takes to fill whole pages, or nearly."""
+        return next(k for k in itertools.count(1) if -k * size % self._page <= k * size // _LEAST_FILLED)
+
     def _empty_chunk(self, type: Type, capacity: int) -> _Chunk:
         if free := self._free[type, capacity]:
             chunk = free.pop()
-            if self._filling.get(type) is chunk:
-                del self._filling[type]
+            if self._filling.get((type, capacity)) is chunk:
+                del self._filling[type, capacity]
             return chunk
         # Free chunks of other sizes make room for it.
         wanted = capacity * type.size

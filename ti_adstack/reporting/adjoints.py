@@ -24,7 +24,7 @@ def adjoint_text(usage: AdjointStats) -> str:
     writer = KernelWriter(
         variant.program, StackLayout(variant.program, instance.device), instance.options.deterministic
     )
-    writer.signature = _NamesOnly()
+    writer.signature = _NamesOnly(writer.signature.names)
     heading = f"# The adjoint of `{instance.name}`.\n"
     if variant.runnable.backend == "llvm":
         heading += "# For reading only: the LLVM back end vectorises this program, and shares out its iterations.\n"

@@ -10,7 +10,7 @@ from typing import Any
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, Location, calling_line
 from ti_adstack.executor.commands import run_each
-from ti_adstack.host import annexes, sparse_copies
+from ti_adstack.host import annexes, sparse_copies, status
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
@@ -38,7 +38,8 @@ class Journal:
         self, options: Options, registry: Registry, log: Log, where: Location | None, tape: Tape | None = None
     ) -> None:
         self._registry, self._log, self._where = registry, log, where
-        self.tape = tape or Tape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
+        is_hard = options.memory_budget is not None
+        self.tape = tape or Tape(options.budget, is_hard, registry.scratch.allocate, registry.device.page)
         self.python = Follower(self.tape, registry.warn)
         self._adjoints: tuple[Any, Counter[Instance], int] = None, Counter(), 0  # of the round with these statistics
         self.begin(None)
@@ -240,7 +241,7 @@ class Journal:
     def _descend(self, backward: Callable[[], None], gradients: Snapshot | None) -> None:
         self.is_descending = True
         try:
-            with self.python.without_leftovers(self._registry.leftovers):
+            with status.read_afterwards(), self.python.without_leftovers(self._registry.leftovers):
                 backward()
             annexes.hand_over()
         except Exception:

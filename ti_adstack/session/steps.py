@@ -13,7 +13,7 @@ from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part, Touches
-from ti_adstack.memory.stores import Copy, Store
+from ti_adstack.memory.stores import Copy, Store, restoring
 from ti_adstack.session.log import Log
 from ti_adstack.session.registry import Registry
 from ti_adstack.tape.steps import Step
@@ -95,24 +95,31 @@ class LaunchStep(Step):
     def plan_adjoint(self, stack_budget: int | None) -> None:
         self._backward = None
         if self.is_differentiated and not self.is_idle:
-            budget = self.launch.instance.options.budget
-            self._backward = backward = Backward.of(self.launch, self._forward, min(budget, stack_budget or budget))
+            budget, may_have_log = self.launch.instance.options.budget, stack_budget is not None
+            budget = min(budget, stack_budget or budget)
+            self._backward = backward = Backward.of(self.launch, self._forward, budget, may_have_log)
             self.stack_bytes, self.counts_trips = backward.stack_bytes, backward.counts_trips
 
     def compile_adjoint(self) -> None:
         if self._backward:
             self._backward.compile()
 
-    def backward(self) -> list[Command]:
+    def backward(self, slabs: dict | None = None) -> list[Command]:
         if not self._backward:
             return []
         if self._forward.is_recording:
-            return [self._run_adjoint]
-        return [self._backward.command(NOTHING, True, self._log.note)]
+            return [functools.partial(self._run_adjoint, slabs)]
+        return [self._backward.command(NOTHING, True, self._log.note, slabs)]
 
-    def _run_adjoint(self) -> None:
+    def unwind(self, early: Sequence[Copy], late: Sequence[Copy]) -> list[Command]:
+        if not (self._backward and self._backward.restorer):
+            return super().unwind(early, late)
+        slabs, early, late = self._backward.restorer.take(early, late)
+        return [*restoring(early), *self.backward(slabs), *restoring(late)]
+
+    def _run_adjoint(self, slabs: dict | None) -> None:
         assert self._backward
-        self._backward.command(self.recorded, True, self._log.note)()
+        self._backward.command(self.recorded, True, self._log.note, slabs)()
         self.drop_records()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ti_adstack.executor.commands import Command
 from ti_adstack.memory.parts import BoxSet, Covers, Part
 from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.memory.stores import Store, restoring
+from ti_adstack.memory.stores import Store
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.tape import checkpoints
@@ -111,10 +111,7 @@ class Descent:
             if not entry.log:
                 yield from entry.step.backward()
                 continue
-            early, late = entry.split_log()
-            yield from restoring(early)
-            yield from entry.step.backward()
-            yield from restoring(late)
+            yield from entry.step.unwind(*entry.split_log())
             entry.log = ()
 
     def _segment(self, segment: Segment, stretch: Stretch | None) -> Iterator[Command]:

@@ -8,7 +8,7 @@ from ti_adstack.errors import Location, calling_line
 from ti_adstack.executor.commands import Command
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part, Touches
-from ti_adstack.memory.stores import Copy, Store
+from ti_adstack.memory.stores import Copy, Store, restoring
 from ti_adstack.passes.analysis.boxes import Box
 
 
@@ -82,3 +82,7 @@ class Step:
     def backward(self) -> list[Command]:
         """The commands of its adjoint."""
         return [self._adjoint] if self._adjoint else []
+
+    def unwind(self, early: Sequence[Copy], late: Sequence[Copy]) -> list[Command]:
+        """Its backward pass, with the copies that go back before it and after it."""
+        return [*restoring(early), *self.backward(), *restoring(late)]

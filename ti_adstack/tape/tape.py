@@ -41,8 +41,8 @@ class _Precedent(NamedTuple):
 
 
 class Tape:
-    def __init__(self, budget: int, is_hard: bool, allocate: Allocate) -> None:
-        self.budget, self.is_hard, self._allocate = budget, is_hard, allocate
+    def __init__(self, budget: int, is_hard: bool, allocate: Allocate, page: int = 1) -> None:
+        self.budget, self.is_hard, self._allocate, self._page = budget, is_hard, allocate, page
         self.steps: list[Step] = []  # of this round
         self._precedent: _Precedent | None = None
         self._expected: Sequence[Hashable] = ()
@@ -95,7 +95,7 @@ class Tape:
         """Asking for it ends the following of the last round."""
         if self._history is None:
             precedent, self._precedent, self._expected, self._forwards = self._precedent, None, (), []
-            heap = Heap(self._allocate, self.budget)
+            heap = Heap(self._allocate, self.budget, self._page)
             heap.given = []
             self._history = History(self.budget, heap, precedent.forecast if precedent else self._forecast)
             heap.inherit(precedent.spans if precedent else ())

@@ -24,6 +24,16 @@ def _repeated(op: Op) -> list[Value]:
     return []
 
 
+def launch_integers(body: Region) -> set[Value]:
+    """What the top level computes from the integers of the launch alone, which every thread can do for itself."""
+    found: set[Value] = set()
+    for op in body.ops:
+        is_integer = isinstance(op, Scalar) and not any(value.type.is_float for value in (*op.args, *op.results))
+        if is_integer and all(arg.op is None or arg in found for arg in op.args):
+            found.update(op.results)
+    return found
+
+
 def inlinable(region: Region, uses: Counter[Value]) -> set[Value]:
     """Nameless values of this region with one use, on the same line of source, that no load passes a write to reach."""
     users: dict[Value, Op | None] = dict.fromkeys(region.yields)

@@ -103,6 +103,13 @@ def share_start(count: Any, worker: Any, workers: Any) -> Any:
 
 
 @macro
+def fence(x: Any, zero: Any) -> Any:
+    type = type_of(x)
+    bits = getattr(ti, f"i{type.bits}")
+    return ti.bit_cast(ti.bit_cast(x, bits) ^ ti.cast(zero, bits), state.taichi_type(type))
+
+
+@macro
 def _from_later_lane(lanes: Any, x: Any, distance: Any) -> Any:
     """A shuffle moves 32 bits."""
     if type_of(x).bits == 32:
@@ -135,6 +142,8 @@ NAMESPACE: dict[str, Any] = {
     "svd3": generated.svd3,
     "formatted": generated.formatted,
     "warp_sum": warp_sum,
+    "hidden_zero": generated.hidden_zero,
+    "fence": fence,
     **{
         function.__name__: function
         for function in (scale, truncated_div, truncated_mod, floored_div, floored_mod, fmod, popcnt, clz, share_start)

@@ -24,8 +24,8 @@ def element_shape(array: Buffer) -> tuple[int, ...]:
 
 
 class Signature:
-    def __init__(self) -> None:
-        self.names = Names(NAMESPACE)
+    def __init__(self, names: Names) -> None:
+        self.names = names
         self.namespace = dict(NAMESPACE)
         self.parameters: list[Parameter] = []
         self.getters: list[Getter] = []

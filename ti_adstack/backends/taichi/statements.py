@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from ti_adstack.backends.taichi import blocks, expressions, inlining
+from ti_adstack.backends.taichi import blocks, expressions, fences, inlining
 from ti_adstack.backends.taichi.expressions import Code, call, cast, infix, literal, negation
-from ti_adstack.backends.taichi.listing import Listing, string_literals
+from ti_adstack.backends.taichi.listing import Listing, Names, string_literals
 from ti_adstack.backends.taichi.signature import Signature, element_shape
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.ir.nodes import Buffer, Const, Op, Param, Program, Region, Space, Value, const
@@ -21,14 +21,17 @@ _LONGEST_INLINED = 72  # characters
 class StatementWriter:
     """Each kind of operation that is not scalar has a method `write_<name>`."""
 
-    def __init__(self, program: Program, stacks: StackLayout) -> None:
-        self.out, self.signature, self.stacks = Listing(), Signature(), stacks
+    def __init__(self, program: Program, stacks: StackLayout, names: Names) -> None:
+        self.out, self.signature, self.stacks = Listing(), Signature(names), stacks
         self.values: dict[Value, Code] = {}
         self.stack_bases: dict[Buffer, Code] = {}  # where this worker's first entry is
         self.in_parallel = False
         self._uses = inlining.count_uses(program.body)
         self._declared: dict[Value, Code] = {}  # ahead of the block that computes them
-        self._inlined: set[Value] = set()
+        self._inlined = set[Value]() if stacks.device.is_cpu else inlining.launch_integers(program.body)
+        self._has_fences = stacks.device.name == "cuda"
+        self.fenced = fences.fenced_values(program.body) if self._has_fences else set()
+        self.zero: Code | None = None  # for the fences of one iteration
 
     def __getitem__(self, value: Value) -> Code:
         if isinstance(value, Const):
@@ -73,9 +76,16 @@ class StatementWriter:
         for op in ops:
             self.out.where = op.where
             if isinstance(op, Scalar):
-                self.define(op.results[0], expressions.scalar(op, self.codes(op.args)))
+                self.define(op.results[0], self._scalar(op))
             else:
                 getattr(self, f"write_{op.name}")(op)
+
+    def _scalar(self, op: Scalar) -> Code:
+        args = self.codes(op.args)
+        if self._has_fences and fences.hides_divisor(op):
+            args[1] = call("fence", args[1], "hidden_zero()")
+        code = expressions.scalar(op, args)
+        return call("fence", code, self.zero or "hidden_zero()") if op.results[0] in self.fenced else code
 
     # Memory
 

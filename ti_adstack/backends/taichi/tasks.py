@@ -2,6 +2,9 @@
 
 Taichi's loop runs over workers, and each worker over its iterations: one block of them on the CPU, and every
 `workers`-th on a GPU. Where no iteration on a GPU cares which worker it has, Taichi's loop runs over the iterations.
+
+On a GPU, Taichi's loop always has a constant range. Any other would take a launch of its own to work out, and so would
+whatever is computed between the loops.
 """
 
 import functools
@@ -10,9 +13,11 @@ from collections.abc import Sequence
 
 from ti_adstack.backends.taichi.control import ControlWriter
 from ti_adstack.backends.taichi.expressions import Code, call, infix, literal
+from ti_adstack.backends.taichi.library import NAMESPACE
+from ti_adstack.backends.taichi.listing import Names
 from ti_adstack.backends.taichi.stacks import StackLayout
 from ti_adstack.host.generated import KernelSource
-from ti_adstack.ir.nodes import Const, Op, Program, Space, Value
+from ti_adstack.ir.nodes import Const, Op, Program, Region, Space, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Parallel, Worker
 from ti_adstack.ir.types import I32
@@ -25,8 +30,9 @@ def needs_worker(loop: Op) -> bool:
 
 
 class KernelWriter(ControlWriter):
-    def __init__(self, program: Program, stacks: StackLayout, deterministic: bool) -> None:
-        super().__init__(program, stacks)
+    def __init__(self, program: Program, stacks: StackLayout, deterministic: bool, names: Names | None = None) -> None:
+        """Programs that are to share a kernel share their `names`."""
+        super().__init__(program, stacks, names or Names(NAMESPACE))
         self.program, self.is_cpu, self.deterministic = program, stacks.device.is_cpu, deterministic
         self.worker = literal(I32, 0)
 
@@ -42,12 +48,17 @@ class KernelWriter(ControlWriter):
         self.in_parallel = True
         if op.cells:
             self._over_cells(op)
-        elif self.is_cpu or self.deterministic or needs_worker(op):
+        elif self.is_cpu or self.deterministic or needs_worker(op) or not _is_constant(op):
             self._over_workers(op)
         else:
             self.out.add(f"ti.loop_config(block_dim={_GPU_BLOCK})")
             self._over_range(op, self._count(op))
-        self.in_parallel, self.worker, self.stack_bases = False, literal(I32, 0), {}
+        self.in_parallel, self.worker, self.stack_bases, self.zero = False, literal(I32, 0), {}, None
+
+    def loop_body(self, body: Region) -> list[Code]:
+        if self.in_parallel and not self.zero and any(self.fenced.intersection(op.results) for op in body.walk()):
+            self.zero = self.declare("zero", call("hidden_zero"))
+        return super().loop_body(body)
 
     def _over_cells(self, op: Parallel) -> None:
         assert op.cells
@@ -62,16 +73,17 @@ class KernelWriter(ControlWriter):
         assert op.workers
         worker, workers = self.fresh("worker"), self[op.workers]
         self.out.add(f"ti.loop_config(block_dim={1 if self.is_cpu else _GPU_BLOCK})")
-        with self.out.block(f"for {worker} in range({workers})"):
+        threads, count = self.stacks.device.threads, self._count(op)
+        most = workers if self.is_cpu else min(threads, int(count.text)) if _is_constant(op) else threads
+        with self.out.block(f"for {worker} in range({most})"):
             self._enter_worker(op, worker)
-            count = self._count(op)
             count = count if count.text.isdigit() else self.declare("count", count)
             if self.is_cpu:
                 first, end = (call("share_start", count, k, workers) for k in (worker, f"{worker} + 1"))
                 (self._over_rows if len(op.args) > 1 else self._over_range)(op, first, end)
                 return
-            turn = self.fresh("turn")
-            with self.out.block(f"for {turn} in range(({count} - 1 - {worker}) // {workers} + 1)"):
+            turn, turns = self.fresh("turn"), f"({count} - 1 - {worker}) // {workers} + 1"
+            with self.out.block(f"for {turn} in range(ti.select({worker} < {workers}, {turns}, 0))"):
                 self._iteration(op, self.declare(_counter_name(op), Code(f"{turn} * {workers} + {worker}")))
 
     def _enter_worker(self, op: Op, worker: Code) -> None:
@@ -115,6 +127,10 @@ class KernelWriter(ControlWriter):
             self.values[indices[axis]] = self.declare(indices[axis].name or "i", call("ti.raw_mod", flat, extent))
             flat = self.declare("row" if axis > 1 else indices[0].name or "i", call("ti.raw_div", flat, extent))
         self.values.update(dict.fromkeys(indices[:1], flat))
+
+
+def _is_constant(loop: Op) -> bool:
+    return all(isinstance(extent, Const) for extent in loop.args)
 
 
 def _counter_name(loop: Op) -> str:

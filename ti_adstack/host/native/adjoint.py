@@ -11,6 +11,7 @@ from ti_adstack.host.native import compiling, faults, stacks
 from ti_adstack.host.native.survey import survey
 from ti_adstack.ir.nodes import Buffer, Program, written_buffers
 from ti_adstack.ir.ops import Foreign
+from ti_adstack.options import DEFAULT_BUDGET
 from ti_adstack.passes.analysis.depths import Trips
 
 # The rest of a thread's stack is for the kernel's other locals and for its callers.
@@ -22,8 +23,8 @@ _FIX = 'Use a strategy other than "native" if the kernel allows one, or move tri
 class NativeAdjoint:
     """Of one instantiation of a kernel. `program` comes straight from `lower`."""
 
-    def __init__(self, kernel: Any, trace: Trace, program: Program) -> None:
-        self._survey = survey(trace)
+    def __init__(self, kernel: Any, trace: Trace, program: Program, budget: int = DEFAULT_BUDGET) -> None:
+        self._survey, self._budget = survey(trace), budget
         for fault in faults.faults(program, self._survey):
             raise fault
         self._kernel, self._program = kernel, program
@@ -58,7 +59,7 @@ class NativeAdjoint:
                 loop.source.where,
                 'Use a strategy other than "native" if the kernel allows one, or cap the count with ti.min(count, n).',
             )
-        room = int(compiling.thread_stack_bytes() * _USABLE_SHARE)
+        room = int(compiling.thread_stack_bytes(self._budget) * _USABLE_SHARE)
         if self._thread_bytes(size) <= room:
             has_room_to_spare = size and self._thread_bytes(_rounded_up(size)) <= room // 2
             return _rounded_up(size) if has_room_to_spare else size
@@ -67,7 +68,7 @@ class NativeAdjoint:
             f"Taichi's own autodiff needs stacks of {size:,} entries for this loop. They would take about "
             f"{self._thread_bytes(size):,} bytes, and a thread has {room:,}.",
             loop.source.where,
-            _FIX,
+            _FIX if state.device().is_cpu else f"{_FIX} A memory_budget above 1 GiB gives each thread more.",
         )
 
     def _thread_bytes(self, size: int) -> int:

@@ -12,6 +12,7 @@ from ti_adstack.host import kernels, state
 CompileErrors = (TaichiCompilationError, RuntimeError)
 
 _CUDA_LOCAL_MEMORY = 512 * 2**10
+_GPU_STACKS = 2**30  # bytes for all threads, which any card can spare
 _UNLIMITED_THREAD_STACK = 2 * 2**20  # what glibc gives a thread where the limit is off
 
 
@@ -29,10 +30,11 @@ def compile_adjoint(kernel: Any, args: tuple, stack_size: int) -> Any:
     return adjoint
 
 
-def thread_stack_bytes() -> int:
+def thread_stack_bytes(budget: int) -> int:
     """The size of the stack on which one of Taichi's threads runs."""
     if not state.device().is_cpu:
-        return _CUDA_LOCAL_MEMORY
+        # The driver reserves it for every thread that the GPU can hold, however few are launched.
+        return min(max(budget, _GPU_STACKS) // state.device().threads, _CUDA_LOCAL_MEMORY)
     if sys.platform != "linux":
         return 2**20 if os.name == "nt" else 2**19
     import resource

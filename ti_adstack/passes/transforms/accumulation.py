@@ -3,17 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ti_adstack.ir import recipes
-from ti_adstack.ir.nodes import TRUE, Buffer, Op, Program, Value, const, i32
+from ti_adstack.ir import recipes, types
+from ti_adstack.ir.nodes import Buffer, Op, Program, Region, Value, const, i32
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Accumulate, Atomic, Load, Loop, Parallel, WarpSum, Worker
+from ti_adstack.ir.ops import Accumulate, Atomic, If, Load, Loop, Parallel, WarpSum, Worker
 from ti_adstack.ir.rewriter import Rewriter
-from ti_adstack.ir.types import BOOL, F32, F64, I32
-from ti_adstack.passes.transforms.copies import CopiedRecipient
+from ti_adstack.ir.types import BOOL, F32, I32
+from ti_adstack.passes.transforms.copies import BinnedRecipient, CopiedRecipient
 from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler
 from ti_adstack.passes.transforms.sums import ExactSum, Sum
-
-_MOST_WARP_SUMS = 32  # in one loop, since each is dozens of statements for Taichi to compile
 
 
 def sums_to_memory(program: Program, has_f64: bool = True) -> Program:
@@ -67,7 +65,8 @@ class _Scheduling(Rewriter):
         self.scheduler, self.alone, self.remaining = scheduler, alone, iter(choices)
         self.choices: dict[Buffer, Choice] = {}
         self.copies: dict[Buffer, CopiedRecipient] = {}
-        self.by_warp: set[Op] = set()
+        self.pooled: dict[Op, list[Op]] = {}
+        self.lifted: dict[Op, Value] = {}  # the terms that are on their way out of a branch
         self.growing: set[Buffer] = set()
         self.worker: Value = i32(0)
 
@@ -77,12 +76,15 @@ class _Scheduling(Rewriter):
         recipients = self.scheduler.recipients[op]
         chosen = {recipient: next(self.remaining) for recipient in recipients}
         self.choices = {buffer: choice for recipient, choice in chosen.items() for buffer in recipient.buffers}
-        self.by_warp = self.shared_by_warps(op, recipients)
+        contested = {buffer for buffer, choice in self.choices.items() if choice.mode in (Mode.ATOMIC, Mode.SPREAD)}
+        self.pooled = {a: ifs for a, ifs in self.scheduler.pooled.get(op, {}).items() if a.buffer in contested}
         self.growing = _growing_lists(op, recipients)
         copied = [
-            CopiedRecipient(self.b, recipient, choice, self.scheduler)
+            (BinnedRecipient if choice.mode is Mode.BINNED else CopiedRecipient)(
+                self.b, recipient, choice, self.scheduler
+            )
             for recipient, choice in chosen.items()
-            if choice.mode in (Mode.PRIVATE, Mode.SPREAD)
+            if choice.mode in (Mode.PRIVATE, Mode.SPREAD, Mode.BINNED)
         ]
         self.copies = {buffer: copies for copies in copied for buffer in copies.recipient.buffers}
         for copies in copied:
@@ -90,7 +92,7 @@ class _Scheduling(Rewriter):
         results = self.parallel(op) if isinstance(op, Parallel) else self.copy(op)
         for copies in copied:
             copies.merge()
-        self.choices, self.copies, self.growing = {}, {}, set()
+        self.choices, self.copies, self.pooled, self.growing = {}, {}, {}, set()
         return results
 
     def parallel(self, op: Parallel) -> Sequence[Value]:
@@ -110,20 +112,45 @@ class _Scheduling(Rewriter):
         return self.b.parallel(extents, body, like)
 
     def visit_accumulate(self, op: Accumulate) -> Sequence[Value]:
-        b, (*index, value), choice = self.b, self.map(op.args), self.choices.get(op.buffer)
-        if op.buffer not in self.copies:
-            is_atomic = (choice and choice.mode is Mode.ATOMIC) or op.buffer in self.growing
-            b.accumulate(op.buffer, index, value, exclusive=not is_atomic)
-            return ()
-        copies = self.copies[op.buffer]
-        which, offset, memory = self.which_copy(copies), copies.offset(op.buffer, index), copies.memory
-        leads: Value = TRUE
-        if op in self.by_warp:
-            term = b.cast(value, F64 if value.type is F64 else F32)
-            value, leads = b.op(WarpSum(), [offset, term], [term.type, BOOL])
-        is_private = copies.choice.mode is Mode.PRIVATE
-        b.when(leads, lambda: b.accumulate(memory, [which, offset], b.cast(value, memory.type), exclusive=is_private))
+        term = self[op.args[-1]]
+        if op not in self.pooled:
+            self.add(op, term)
+        elif self.pooled[op]:
+            self.lifted[op] = term
+        else:
+            self.add_by_warp(op, term)
         return ()
+
+    def visit_if(self, op: If) -> Sequence[Value]:
+        leaving = [addition for addition, branches in self.pooled.items() if op in branches]
+        if not leaving:
+            return self.copy(op)
+
+        def arm(region: Region) -> list[Value]:
+            return self.inline(region) + [self.lifted.pop(a, const(a.args[-1].type, 0)) for a in leaving]
+
+        results = self.b.branch(self[op.args[0]], lambda: arm(op.regions[0]), lambda: arm(op.regions[1]))
+        for addition, term in zip(leaving, results[len(op.results) :], strict=True):
+            if self.pooled[addition][0] is op:
+                self.add_by_warp(addition, term)
+            else:
+                self.lifted[addition] = term
+        return results[: len(op.results)]
+
+    def add_by_warp(self, op: Op, term: Value) -> None:
+        b, term = self.b, self.b.cast(term, types.promote(term.type, F32))
+        element = recipes.flat_index(b, self.map(op.indices), op.buffer.shape)
+        total, leads = b.op(WarpSum(), [element, term], [term.type, BOOL])
+        # If no thread took the branch, the index may be out of bounds.
+        b.when(b.and_(leads, b.ne(total, 0)), lambda: self.add(op, total))
+
+    def add(self, op: Op, term: Value) -> None:
+        b, index, choice = self.b, self.map(op.indices), self.choices.get(op.buffer)
+        if copies := self.copies.get(op.buffer):
+            copies.add(self.which_copy(copies), copies.offset(op.buffer, index), term)
+        else:
+            is_atomic = (choice and choice.mode is Mode.ATOMIC) or op.buffer in self.growing
+            b.accumulate(op.buffer, index, b.cast(term, op.args[-1].type), exclusive=not is_atomic)
 
     def which_copy(self, copies: CopiedRecipient) -> Value:
         b, task = self.b, copies.recipient.task
@@ -133,22 +160,6 @@ class _Scheduling(Rewriter):
             return self.worker
         iteration = recipes.flat_index(b, self.map(task.body.params), self.map(task.args))
         return b.mod(iteration, copies.copies.number)
-
-    def shared_by_warps(self, task: Op, recipients: Sequence[Recipient]) -> set[Op]:
-        """The additions that neighbouring threads are likely to make together, and to one element."""
-        if not self.scheduler.machine.has_warps or not isinstance(task, Parallel) or task.cells or not task.body.params:
-            return set()
-        affine, lane = self.scheduler.intervals.affine, task.body.params[-1]
-        spread = {b for recipient in recipients for b in recipient.buffers if self.choices[b].mode is Mode.SPREAD}
-        found: set[Op] = {
-            op
-            for op in task.nested()
-            if isinstance(op, Accumulate)
-            and op.buffer in spread
-            and all(isinstance(outer, Loop) and not outer.guarded for outer in affine.around[op][1:])
-            and not any(lane in affine.changes_with(i) for i in op.indices)
-        }
-        return found if len(found) <= _MOST_WARP_SUMS else set()
 
     def visit_atomic(self, op: Atomic) -> Sequence[Value]:
         choice = self.choices.get(op.buffer)

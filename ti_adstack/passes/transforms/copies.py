@@ -7,8 +7,9 @@ from ti_adstack.ir import recipes, types
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Buffer, Const, Space, Value, const, i32
 from ti_adstack.ir.ops import Parallel
-from ti_adstack.ir.types import F32, F64
-from ti_adstack.passes.transforms.schedule import Choice, Recipient, Scheduler, is_scattered
+from ti_adstack.ir.types import F32, F64, I64
+from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler, is_scattered
+from ti_adstack.passes.transforms.sums import Bins
 
 _FEW_ELEMENTS = 256  # which a CPU clears and merges in a serial loop, since that is less to compile
 
@@ -32,25 +33,35 @@ class CopiedRecipient:
         """Within a copy."""
         return self._place(buffer, [self.b.sub(i, start) for i, start in zip(index, self.starts, strict=True)])
 
+    def add(self, copy: Value, offset: Value, term: Value) -> None:
+        is_private = self.choice.mode is Mode.PRIVATE
+        self.b.accumulate(self.memory, [copy, offset], self.b.cast(term, self.memory.type), exclusive=is_private)
+
     def clear(self) -> None:
         used = self.b.mul(self._volume(), len(self.recipient.buffers))
-        self._for_each([self.copies.number, used], lambda index: self.b.store(self.memory, index, self._zero))
+        self._for_each([self.copies.number, used], self._clear_element)
 
     def merge(self) -> None:
         b, buffers = self.b, self.recipient.buffers
 
         def element(offsets: Sequence[Value]) -> None:
-            places = [self._place(buffer, offsets) for buffer in buffers]
-
-            def add_copy(copy: Value, *sums: Value) -> list[Value]:
-                return [b.add(s, b.load(self.memory, [copy, place])) for s, place in zip(sums, places, strict=True)]
-
-            totals = b.loop(self.copies.number, [self._zero] * len(buffers), add_copy)
+            totals = self._totals([self._place(buffer, offsets) for buffer in buffers])
             index = [b.add(offset, start) for offset, start in zip(offsets, self.starts, strict=True)]
             for buffer, total in zip(buffers, totals, strict=True):
                 b.accumulate(buffer, index, b.cast(total, buffer.type), exclusive=True)
 
         self._for_each(self.extents, element)
+
+    def _clear_element(self, index: Sequence[Value]) -> None:
+        self.b.store(self.memory, index, self._zero)
+
+    def _totals(self, places: Sequence[Value]) -> list[Value]:
+        b = self.b
+
+        def add_copy(copy: Value, *sums: Value) -> list[Value]:
+            return [b.add(s, b.load(self.memory, [copy, place])) for s, place in zip(sums, places, strict=True)]
+
+        return b.loop(self.copies.number, [self._zero] * len(places), add_copy)
 
     @property
     def _zero(self) -> Value:
@@ -75,3 +86,45 @@ class CopiedRecipient:
             recipes.loop_nest(self.b, extents, [], body)
         else:
             self.b.parallel(extents, lambda *index: body(index), Parallel(workers=self.copies.workers))
+
+
+class BinnedRecipient(CopiedRecipient):
+    """Each element of a copy has bins, and only infinities and NaNs go to the element itself."""
+
+    def __init__(self, b: Builder, recipient: Recipient, choice: Choice, scheduler: Scheduler) -> None:
+        super().__init__(b, recipient, choice, scheduler)
+        self.bins = Bins(self.memory.type)
+        shape = (self.copies.number, i32(self.bins.count), self.copies.stride)
+        self.counts = Buffer(f"{recipient.buffer.name}.bins", I64, shape, Space.SCRATCH)
+
+    def add(self, copy: Value, offset: Value, term: Value) -> None:
+        b, is_finite = self.b, recipes.is_finite(self.b, term)
+
+        def add_pieces() -> None:
+            for position, piece in self.bins.pieces(b, term):
+                b.accumulate(self.counts, [copy, position, offset], piece)
+
+        b.when(b.not_(is_finite), lambda: CopiedRecipient.add(self, copy, offset, term))
+        b.when(b.and_(is_finite, b.ne(term, 0)), add_pieces)
+
+    def _clear_element(self, index: Sequence[Value]) -> None:
+        super()._clear_element(index)
+        copy, place = index
+
+        def clear(position: Value) -> Sequence[Value]:
+            self.b.store(self.counts, [copy, position, place], const(I64, 0))
+            return ()
+
+        self.b.loop(i32(self.bins.count), [], clear)
+
+    def _totals(self, places: Sequence[Value]) -> list[Value]:
+        b = self.b
+
+        def content(place: Value, position: Value) -> Value:
+            def add_copy(copy: Value, count: Value) -> list[Value]:
+                return [b.add(count, b.load(self.counts, [copy, position, place]))]
+
+            return b.loop(self.copies.number, [const(I64, 0)], add_copy)[0]
+
+        pairs = zip(places, super()._totals(places), strict=True)
+        return [self.bins.total(b, functools.partial(content, place), special) for place, special in pairs]

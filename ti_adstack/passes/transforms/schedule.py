@@ -18,6 +18,8 @@ from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.passes.analysis.intervals import Intervals
+from ti_adstack.passes.transforms.sums import Bins
+from ti_adstack.passes.transforms.warps import WARP, pooled_additions
 
 _RUN_IN_ORDER = 512  # Taichi gives this many iterations to one thread
 _FIXED_WORKERS = 16  # in deterministic mode, whatever the number of threads
@@ -26,6 +28,7 @@ _WIDEST_BAND = 16
 _MOST_GROUPS = 24  # beyond which accesses are not compared in pairs
 _GUESSED_TRIPS, _GUESSED_ITERATIONS = 32, 2**16
 _MANY_TERMS = 64  # for one element, which f32 would add up badly
+_MANY_TERMS_ON_GPU = 1024  # where copies take two more launches
 _ELEMENTS_PER_ATOMIC = 8  # this many elements of a private copy are cleared and merged in the time of one atomic
 _LARGEST_COPIES = 2**26  # elements
 
@@ -39,6 +42,7 @@ class Mode(enum.Enum):
     BANDED = "plain adds, in two passes over alternate bands of the loop"
     PRIVATE = "each worker sums into a copy of its own"
     SPREAD = "atomic adds to several copies"
+    BINNED = "atomic adds of integers, whose order does not matter"
     ATOMIC = "atomic adds"
 
 
@@ -185,6 +189,8 @@ class Scheduler:
         self.tasks = [op for op in program.body.ops if op.regions]
         self.workers = {task: Param(I32, "workers") for task in self.tasks}
         self.recipients = {task: self._recipients(task) for task in self.tasks}
+        pooling = self.tasks if machine.has_warps else ()
+        self.pooled = {task: pooled_additions(task, self.intervals.affine) for task in pooling}
         self._work = {task: _Total(self._count_operations(task), self.intervals) for task in self.tasks}
 
     def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
@@ -209,13 +215,24 @@ class Scheduler:
             return direct, 0
         is_private = machine.is_cpu or machine.deterministic
         # An odd number, so that the first threads of the warps take turns at all of them.
-        count = workers if is_private else min(_COPIES_ON_GPU, terms // elements // _MANY_TERMS) | 1
+        shared = min(_COPIES_ON_GPU, terms // elements // _MANY_TERMS) | 1
+        if machine.deterministic and not machine.is_cpu and machine.has_f64 and direct.mode is Mode.ATOMIC:
+            words = elements * Bins(recipient.buffer.type).count
+            if words <= _LARGEST_COPIES:
+                return Choice(Mode.BINNED, direct.exchanges_alone), min(shared, _LARGEST_COPIES // words)
+        if not is_private and terms <= _MANY_TERMS_ON_GPU * elements * (WARP if self._is_pooled(recipient) else 1):
+            return direct, 0
+        count = workers if is_private else shared
         is_faster = direct.mode is Mode.ATOMIC and is_private and workers > 1
         is_more_accurate = demand.has_many_terms and recipient.buffer.type.is_float
         if elements * count > min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES) or not (is_faster or is_more_accurate):
             return direct, 0
         mode = Mode.PRIVATE if is_private else Mode.SPREAD
         return Choice(mode, direct.exchanges_alone, is_wide=is_more_accurate and machine.has_f64), count
+
+    def _is_pooled(self, recipient: Recipient) -> bool:
+        pooled = self.pooled.get(recipient.task, {})
+        return all(op in pooled for access in recipient.additions for op in access.ops)
 
     def _describe(self, copies: Copies, demand: _Demand, count: int, workers: int) -> dict[Param, int]:
         assert demand.box is not None
@@ -259,7 +276,7 @@ class Scheduler:
 
     def _is_repeatable(self, task: Op, demands: Mapping[Recipient, _Demand], workers: int) -> bool:
         """Whether no result depends on the order of atomics."""
-        allowed = (Mode.OWNED,) if task.buffer else (Mode.OWNED, Mode.BANDED, Mode.PRIVATE)
+        allowed = (Mode.OWNED, Mode.BINNED, *(() if task.buffer else (Mode.BANDED, Mode.PRIVATE)))
         choices = (self._choose(r, demand, workers)[0] for r, demand in demands.items() if r.buffer.type.is_float)
         return all(choice.exchanges_alone and choice.mode in allowed for choice in choices)
 

@@ -8,7 +8,7 @@ loop's sum, the loop is marked `exact`, and its terms are added as integers.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -95,43 +95,62 @@ class Sum:
         return self.b.load(self.element, ())
 
 
-class ExactSum(Sum):
-    """Mantissas go to a bin of integers for each range of exponents. Only infinities and NaNs are added as floats."""
+class Bins:
+    """A sum of floats that no order changes. Mantissas go to a bin of integers for each range of exponents."""
 
-    def __init__(self, b: Builder, name: str, type: Type) -> None:
-        super().__init__(b, name, type)
+    def __init__(self, type: Type) -> None:
         self.type = types.promote(type, F32)
         self.info = np.finfo(self.type.numpy)
-        count = i32((2**self.info.nexp + _PIECE_BITS) // _BIN_BITS)
-        self.bins = Buffer(f"{name}.bins", I64, (count,), Space.SCRATCH)
+        self.count = (2**self.info.nexp + _PIECE_BITS) // _BIN_BITS
 
-        def clear(position: Value) -> Sequence[Value]:
-            b.store(self.bins, [position], const(I64, 0))
-            return ()
-
-        b.loop(count, [], clear)
-
-    def add(self, term: Value) -> None:
-        b, info = self.b, self.info
-        is_finite = recipes.is_finite(b, term)
-        b.when(b.not_(is_finite), lambda: Sum.add(self, term))
-        bits = b.bitcast(b.cast(b.select(is_finite, term, 0), self.type), types.integer(self.type.bits))
+    def pieces(self, b: Builder, term: Value) -> list[tuple[Value, Value]]:
+        """What a finite term adds, each after the position of its bin."""
+        info = self.info
+        bits = b.bitcast(b.cast(term, self.type), types.integer(self.type.bits))
         exponent = b.and_(b.cast(b.shr(bits, info.nmant), I32), 2**info.nexp - 1)
         fraction = b.and_(bits, 2**info.nmant - 1)
         mantissa = b.select(b.eq(exponent, 0), b.shl(fraction, 1), b.or_(fraction, 2**info.nmant))
         shifted = b.shl(b.cast(mantissa, I64), b.cast(b.mod(exponent, _BIN_BITS), I64))
         pieces = [shifted] if self.type is F32 else [b.and_(shifted, 2**_PIECE_BITS - 1), b.shr(shifted, _PIECE_BITS)]
-        for k, piece in enumerate(pieces):
-            position = b.add(b.floordiv(exponent, _BIN_BITS), k * _PIECE_BITS // _BIN_BITS)
-            b.accumulate(self.bins, [position], b.select(b.lt(bits, 0), b.neg(piece), piece))
+        first, is_negative = b.floordiv(exponent, _BIN_BITS), b.lt(bits, 0)
+        return [
+            (b.add(first, k * _PIECE_BITS // _BIN_BITS), b.select(is_negative, b.neg(piece), piece))
+            for k, piece in enumerate(pieces)
+        ]
 
-    def total(self) -> Value:
-        b, lowest = self.b, self.info.minexp - 1 - self.info.nmant
+    def total(self, b: Builder, content: Callable[[Value], Value], special: Value) -> Value:
+        """`content` gives what a bin holds, and `special` is the sum of the terms that are not finite."""
+        lowest = self.info.minexp - 1 - self.info.nmant
 
         def add_bin(position: Value, total: Value) -> Sequence[Value]:
-            count = b.cast(b.load(self.bins, [position]), F64)
-            return [b.add(total, recipes.ldexp(b, count, b.add(b.mul(position, _BIN_BITS), lowest)))]
+            count, exponent = content(position), b.add(b.mul(position, _BIN_BITS), lowest)
+            return b.branch(
+                b.eq(count, 0), lambda: [total], lambda: [b.add(total, recipes.ldexp(b, b.cast(count, F64), exponent))]
+            )
 
-        [finite] = b.loop(self.bins.shape[0], [const(F64, 0)], add_bin)
-        special = super().total()
+        [finite] = b.loop(i32(self.count), [const(F64, 0)], add_bin)
         return b.select(b.eq(special, 0), b.cast(finite, special.type), special)
+
+
+class ExactSum(Sum):
+    """Only infinities and NaNs are added as floats."""
+
+    def __init__(self, b: Builder, name: str, type: Type) -> None:
+        super().__init__(b, name, type)
+        self.bins = Bins(type)
+        self.memory = Buffer(f"{name}.bins", I64, (i32(self.bins.count),), Space.SCRATCH)
+
+        def clear(position: Value) -> Sequence[Value]:
+            b.store(self.memory, [position], const(I64, 0))
+            return ()
+
+        b.loop(i32(self.bins.count), [], clear)
+
+    def add(self, term: Value) -> None:
+        b, is_finite = self.b, recipes.is_finite(self.b, term)
+        b.when(b.not_(is_finite), lambda: Sum.add(self, term))
+        for position, piece in self.bins.pieces(b, b.select(is_finite, term, 0)):
+            b.accumulate(self.memory, [position], piece)
+
+    def total(self) -> Value:
+        return self.bins.total(self.b, lambda position: self.b.load(self.memory, [position]), super().total())

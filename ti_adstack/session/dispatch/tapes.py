@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.executor import commands
-from ti_adstack.host import annexes, hooks, kernels, sparse_copies, state
+from ti_adstack.host import annexes, hooks, kernels, sparse_copies, state, status
 from ti_adstack.host.turns import ONE_AT_A_TIME
 from ti_adstack.launch.launch import Launch
 from ti_adstack.options import Options
@@ -150,6 +150,7 @@ class TapeHooks(ModeSwitch, Watching):
             self._journal = None
             if self._detach_after_tape:
                 self.detach()
+            status.words().check(failed)
 
     def abandon_tape(self, tape: Any) -> None:
         close_floats(tape)

@@ -42,7 +42,7 @@ class InnerResources:
     def __init__(self, registry: Registry, log: Log, options: Options) -> None:
         self.registry, self.log = registry, log
         self.budget, self.is_hard = options.budget // 4, options.memory_budget is not None
-        self.heap = Heap(registry.scratch.allocate, self.budget)
+        self.heap = Heap(registry.scratch.allocate, self.budget, registry.device.page)
         self.spare_bytes = self.budget // 4  # for Tapes that stay ready to be run again
 
 
@@ -62,7 +62,9 @@ class Rerun:
 
     def __call__(self) -> None:
         shop = self._workshop
-        tape = self._ready or Tape(shop.budget - shop.budget // 4, shop.is_hard, shop.registry.scratch.allocate)
+        tape = self._ready or Tape(
+            shop.budget - shop.budget // 4, shop.is_hard, shop.registry.scratch.allocate, shop.registry.device.page
+        )
         tape.begin()
         try:
             if not tape.follow_all(self._keys):

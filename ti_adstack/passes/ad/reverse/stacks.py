@@ -15,6 +15,7 @@ from ti_adstack.ir.ops import Fault, Loop
 from ti_adstack.ir.types import I32
 from ti_adstack.passes.ad.reverse.state import Sweep
 from ti_adstack.passes.ad.reverse.totals import Totals
+from ti_adstack.passes.transforms.faults import ENDLESS
 from ti_adstack.passes.transforms.replay import copy_counting
 
 _OUTGROWN = Fault("limit", "this loop ran more trips in the backward pass than were counted for it.")
@@ -47,6 +48,8 @@ class StackedLoop:
         b, primal, trips = self.b, self.sweep.primal, self.sweep.primal[self.loop.args[0]]
         if not self.stack or self.stack.levels > 1:
             results, self.count = copy_counting(primal, self.loop, trips)
+            if self.stack and self.loop.guarded and self.loop.source and self.loop.source.keyword == "while":
+                b.check(b.not_(results[0]), ENDLESS)  # its trips may never have been counted
             return results
         # A constant count is its own capacity. Any other was measured, and is not taken on trust.
         is_fixed = isinstance(self.loop.args[0], Const) and not self.loop.guarded

@@ -17,6 +17,7 @@ class Sweep(abc.ABC):
         self.activity, self.plans, self.has_f64 = activity, plans, has_f64
         self.again, self.primal = again, DifferentiableReplay() if again else Replay()
         self.b = self.primal.b
+        self.compensates = False  # long sums of f32 carry their rounding error, where f64 would be slow
         self.probing = False  # only a slope is wanted, so memory is left alone
         self.gradients = frozenset(op.buffer.grad for op in activity.ops if op.buffer and op.buffer.grad)
 

@@ -33,10 +33,11 @@ def differentiate(
     check_finite: bool = False,
     again: bool = False,
     annexes: memory.Annexes = lambda _: None,
+    compensates: bool = False,
 ) -> Program:
     """`again` says that the adjoint will be differentiated. Its plans must then be made with `again` too."""
     sweep = _Sweep(activity, plans, stacks, has_f64, check_finite, again, annexes)
-    sweep.b.where = program.where
+    sweep.b.where, sweep.compensates = program.where, compensates
     sweep.region(program.body, [], [])
     return simplify(program.with_body(sweep.b.finish()))
 
