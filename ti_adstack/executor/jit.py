@@ -165,7 +165,10 @@ def _object_code(
 
 
 def _helper(name: str, cpu: Processor, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
-    """Its multiply-adds are fused always or never. LLVM would decide for each, by which operands are constants."""
+    """Loads a module of csrc/, with its multiply-adds fused always or never.
+
+    LLVM would decide for each, by which operands are constants.
+    """
     module, text = _retarget(llvm.parse_bitcode(_bitcode(name), context), machine), ""
     for function in list(module.functions):
         if match := re.fullmatch(r"llvm\.fmuladd\.((?:v(\d+))?f(\d+))", function.name):

@@ -16,7 +16,7 @@ class _Helper(ctypes.Structure):
 
 
 class _State(ctypes.Structure):
-    """`Pool` in csrc/pool.cpp."""
+    """The layout of `Pool` in csrc/pool.cpp."""
 
     _fields_ = (
         ("acquire", ctypes.c_void_p),
@@ -32,7 +32,10 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyTh
 
 
 class Pool:
-    """Generated code calls `run_address` as `void (i8* address, void (i8*, i32)* task, i8* env, i32 slots)`."""
+    """The helper threads, and the state that they share.
+
+    Generated code calls `run_address` as `void (i8* address, void (i8*, i32)* task, i8* env, i32 slots)`.
+    """
 
     def __init__(self) -> None:
         self._library = jit.load_helper("pool", ("adstack_pool_run", "adstack_pool_serve"))

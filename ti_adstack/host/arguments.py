@@ -28,7 +28,10 @@ _INTEGERS, _REALS = (int, np.integer), (int, float, np.integer, np.floating)
 
 
 class Binder:
-    """It refuses whatever Taichi's own launch refuses, so that such a call can be left to raise Taichi's error."""
+    """Turns the arguments of a call into numbers and addresses.
+
+    It refuses whatever Taichi's own launch refuses, so that such a call can be left to raise Taichi's error.
+    """
 
     def __init__(self, kernel: Any, trace: Trace, is_cpu: bool) -> None:
         self._name, self._arrays, self._is_cpu = trace.name, trace.arrays, is_cpu
@@ -41,7 +44,7 @@ class Binder:
         self._has_too_many = sum(map(_count_slots, declared)) > _MOST_ARGUMENTS
 
     def numbers(self, args: tuple) -> dict[Any, Any]:
-        """Of the scalar parameters."""
+        """The value of each scalar parameter."""
         if self._has_too_many or not all(isinstance(args[k], type) for k, type in self._structs):
             raise OptionError(f"Taichi does not take these arguments for `{self._name}`.", calling_line())
         bindings: dict[Any, Any] = {}
@@ -117,7 +120,10 @@ def as_it_is_now(value: Any) -> Any:
 
 
 def note_sent(pack: Any, *names: str) -> None:
-    """Taichi copies a member to the device when it is assigned. Kernels do not see what is later done to it."""
+    """Remembers members of an argument pack as they are now.
+
+    Taichi copies a member to the device when it is assigned, so kernels do not see what is later done to it.
+    """
     sent = vars(pack).setdefault("adstack_sent", {})
     sent.update({name: as_it_is_now(pack[name]) for name in names})
 

@@ -23,6 +23,8 @@ _MOST_BASE_BYTES = 2**30
 
 
 class Array(NamedTuple):
+    """An ndarray, a numpy array or a tensor, with its address and shape."""
+
     held: Any  # the array, or a weak reference to an ndarray
     key: Hashable  # the same for every object that shows these elements in this shape
     shape: tuple[int, ...]  # with the axes of the elements
@@ -37,7 +39,7 @@ class Array(NamedTuple):
 
     @property
     def is_external(self) -> bool:
-        """Python can write to it without Taichi's knowing."""
+        """Whether it is a numpy array or a tensor, which Python can write to without Taichi's knowing."""
         return not isinstance(self.held, weakref.ref)
 
     @property
@@ -50,7 +52,7 @@ class Array(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        """As a tensor does when its `data` is assigned."""
+        """Whether it is a tensor that has been given other memory, as by assigning its `data`."""
         return hasattr(self.owner, "data_ptr") and self.owner.data_ptr() != self.start
 
     @property
@@ -129,7 +131,7 @@ def _base_of(owner: Any) -> Any:
 
 
 def borrowing_key(owner: np.ndarray) -> Hashable:
-    """The same for arrays for which `borrowed` gives the same. A `TypeError` if it cannot be borrowed."""
+    """A key that is equal for arrays for which `borrowed` is. Raises `TypeError` if it cannot be borrowed."""
     if not (owner.flags.c_contiguous and owner.flags.writeable):
         raise TypeError("Taichi copies it, or it cannot be written")
     base = _base_of(owner)
@@ -137,7 +139,7 @@ def borrowing_key(owner: np.ndarray) -> Hashable:
 
 
 def borrowed(array: Array) -> Array:
-    """Of a writable numpy array. What is made from this serves any later array at the same place."""
+    """A writable numpy array's memory without its owner. What is made from it serves any later array there."""
     if array.is_borrowed:
         return array
     interface = {"data": (array.start, False), "shape": array.shape, "typestr": array.held.dtype.str, "version": 3}
@@ -154,7 +156,10 @@ def place_of(array: Array, type: Type, box: Box) -> np.ndarray:
 
 
 def box_in_base(array: Array, box: Box, size: int) -> Box | None:
-    """The same elements, of `size` bytes each, or for a flat base the range around them. None if they make no box."""
+    """A box of a view as a box of its base, or for a flat base the range around it. None if it makes no box.
+
+    `size` is that of an element, in bytes.
+    """
     assert array.base
     outer, (offset, misfit) = array.base.shape, divmod(array.start - array.base.start, size)
     if misfit or not 0 <= offset <= math.prod(outer) - math.prod(array.shape):
@@ -174,14 +179,14 @@ def box_in_base(array: Array, box: Box, size: int) -> Box | None:
 
 
 def gradient_of(owner: Any) -> Any:
-    """None if it has none. A tensor's is made on first use, as Taichi does."""
+    """An array's `.grad`, or None. A tensor's is made on first use, as Taichi does."""
     if getattr(owner, "requires_grad", False) and owner.grad is None:
         owner.grad = owner.detach().new_zeros(owner.shape)
     return getattr(owner, "grad", None)
 
 
 def view(array: Array, type: Type) -> np.ndarray | None:
-    """The same memory, if numpy can reach it. The view does not keep its owner alive."""
+    """A numpy view of its memory, if numpy can reach that. The view does not keep its owner alive."""
     if isinstance(array.owner, np.ndarray):
         return array.owner
     if not array.is_direct:
@@ -190,7 +195,7 @@ def view(array: Array, type: Type) -> np.ndarray | None:
 
 
 def writable(values: np.ndarray) -> np.ndarray:
-    """A read-only view changes when its base does, and is then put back through an alias."""
+    """A writable alias of a read-only view, which changes when its base does and must then be put back."""
     alias = values.view()
     try:
         alias.flags.writeable = True
@@ -211,7 +216,10 @@ def hold_tensor(array: Array) -> Any:
 
 @contextlib.contextmanager
 def allocating(size: int) -> Iterator[None]:
-    """Taichi reports a failure on the device as a plain `RuntimeError`, and a size past 32 bits as a `TypeError`."""
+    """Turns a failed allocation into a `BudgetError`.
+
+    Taichi reports a failure on the device as a plain `RuntimeError`, and a size past 32 bits as a `TypeError`.
+    """
     try:
         yield
     except (RuntimeError, TypeError, MemoryError) as error:
@@ -219,7 +227,10 @@ def allocating(size: int) -> Iterator[None]:
 
 
 class OwnNdarray(ti.ScalarNdarray):
-    """Taichi's own, if it outlives its program, frees whichever array of the next program has its address."""
+    """An ndarray that may safely outlive its program.
+
+    Taichi's own would then free whichever array of the next program has its address.
+    """
 
     def __init__(self, type: Type, *shape: int) -> None:
         self._runtime = state.runtime()

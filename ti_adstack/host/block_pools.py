@@ -64,7 +64,7 @@ def root_of(level: Level) -> int:
 
 
 def find_runtime(level: Level) -> Runtime | None:
-    """By way of a level that allocates, and has no such level above it."""
+    """Finds Taichi's runtime by way of a level that allocates, and has no such level above it."""
     node, child = map(int, _addresses(level))
     # A list has its length and its first chunk where a pointer has its locks and its blocks.
     is_list, offset = level.kind == "dynamic", level.node.get_ch(0).offset_bytes_in_parent_cell
@@ -123,5 +123,5 @@ def _first_address(node: Any) -> Any:
 
 @launcher
 def _addresses(level: Static) -> ti.types.vector(2, ti.u64):  # type: ignore[valid-type]
-    """Of the first node of a level, and of the first thing in its first cell."""
+    """The addresses of the first node of a level, and of the first thing in its first cell."""
     return ti.Vector([_first_address(level.node), _first_address(level.node.get_ch(0))])

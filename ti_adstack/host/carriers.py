@@ -121,7 +121,7 @@ class Carriers:
         return result
 
     def fill(self, original: Original, memory: Any, val: Any) -> None:
-        """Taichi would compile the value in."""
+        """A `fill` that passes a special float as an argument, where Taichi would compile the value in."""
         entries = self._entries(val)
         count = getattr(memory, "n", 1) * getattr(memory, "m", 1)
         is_carried = any(map(self._is_special, entries)) and len(entries) in (1, count) and memory.grad is not None
@@ -135,7 +135,7 @@ class Carriers:
 
 
 def attach_to_fill(current: Callable[[], Carriers | None], patches: Patches) -> None:
-    """For good, since `x.fill(y[0])` looks the method up before the first special float is made."""
+    """Hooks `fill` for good, since `x.fill(y[0])` looks the method up before the first special float is made."""
 
     def fill(original: Original, memory: Any, val: Any) -> None:
         carriers = current()
@@ -146,7 +146,7 @@ def attach_to_fill(current: Callable[[], Carriers | None], patches: Patches) -> 
 
 
 def _quietly(function: Any, operands: Sequence[Any]) -> Any:
-    """Where numpy gives an infinity, Python raises."""
+    """The result of `function`, or None where Python raises and numpy would give an infinity."""
     with contextlib.suppress(ArithmeticError), np.errstate(all="ignore"):
         return function(*operands)
     return None

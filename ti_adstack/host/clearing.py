@@ -11,7 +11,7 @@ from ti_adstack.memory.dense import DenseMemory, Direction, row_major
 
 
 def clearing_command(places: Sequence[Any]) -> Command | None:
-    """For the expressions of fields that share a node. None if only a kernel can clear them."""
+    """The command that clears fields which share a node. None if only a kernel can clear them."""
     device, snodes = state.device(), [place.snode() for place in places]
     buffers = [fields.catalogue().buffer(snode) for snode in snodes]
     if leaves := [leaf for buffer in buffers if buffer.container and (leaf := direct_copies.layout_of(buffer))]:

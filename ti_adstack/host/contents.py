@@ -14,7 +14,7 @@ from ti_adstack.host import arrays, state, storage
 
 
 def export(memory: Any, values: np.ndarray) -> None:
-    """From a scalar field, or any ndarray."""
+    """Copies a scalar field, or any ndarray, into a numpy array."""
     if isinstance(memory, ti.Field):
         _unobserved("tensor_to_ext_arr")(memory, values)
     elif not memory.element_shape:

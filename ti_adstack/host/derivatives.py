@@ -73,7 +73,10 @@ def give_rule(function: Any, derivative: Any) -> None:
 
 
 class _FunctionWithRule(kernel_impl.Func):
-    """It can tell when Taichi's own autodiff passes over its rule, even with no hook in place."""
+    """A `ti.func` with a custom derivative.
+
+    It can tell when Taichi's own autodiff passes over its rule, even with no hook in place.
+    """
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         kernel = state.runtime().current_kernel if impl.inside_kernel() else None
@@ -86,7 +89,7 @@ class _FunctionWithRule(kernel_impl.Func):
 
 
 def mistake_behind(error: BaseException | None) -> AdstackError | None:
-    """Taichi's front end wraps whatever is raised inside it."""
+    """Our own error inside this one, if any, since Taichi's front end wraps whatever is raised inside it."""
     return error if error is None or isinstance(error, AdstackError) else mistake_behind(error.__context__)
 
 

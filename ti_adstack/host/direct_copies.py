@@ -41,7 +41,7 @@ def _function(name: str) -> Any:
 
 
 def layout_of(buffer: Buffer) -> LevelLayout | None:
-    """None if only Taichi's kernels can serve this sparse field or structure."""
+    """The layout of a sparse field or structure. None if only Taichi's kernels can serve it."""
     return tree_layouts.of_buffer(buffer) if storage.is_on_host() else None
 
 
@@ -71,7 +71,7 @@ class SavedStructure:
 
 
 def clear(leaf: LevelLayout, only_inactive: bool = False) -> None:
-    """It activates and deactivates nothing."""
+    """Zeroes a sparse field, and activates and deactivates nothing."""
     _function("clear_values")(leaf.address, None, only_inactive)
 
 

@@ -18,6 +18,8 @@ from ti_adstack.ir.nodes import Buffer
 
 
 class Element(NamedTuple):
+    """One element of a field or an ndarray."""
+
     memory: Any  # a field's buffer, or an ndarray
     indices: tuple[int, ...]  # the user's, which for a field are padded as Taichi's accessors take them
 
@@ -49,7 +51,7 @@ class Element(NamedTuple):
         self.set_gradient(self.gradient() + gradient)
 
     def _gradient(self) -> tuple[Any, tuple[int, ...]]:
-        """Taichi's SNodes and ndarrays have the same accessors."""
+        """The accessors of its gradient, which SNodes and ndarrays both have, and its index there."""
         memory, index = self
         if not isinstance(memory, Buffer):
             return memory.grad.arr, index
@@ -61,7 +63,7 @@ class Element(NamedTuple):
 
 
 def key_of(memory: Any) -> Hashable:
-    """That of its store. `memory` is a field's buffer, a scalar field or an ndarray."""
+    """The key of the store of a field's buffer, a scalar field or an ndarray."""
     if isinstance(memory, ti.Field):
         return fields.buffers_of(memory)[0]
     return id(memory.arr) if isinstance(memory, ti.Ndarray) else memory
@@ -78,7 +80,10 @@ class ElementListener(Protocol):
 
 
 def attach(listener: ElementListener, patches: Patches) -> None:
-    """Each accessor makes its own getter and setter, perhaps before the hooks are in place. Properties go in front."""
+    """Hooks reads and writes of elements.
+
+    Each accessor makes its own getter and setter, perhaps before the hooks are in place, so properties go in front.
+    """
     for_field, for_ndarray = ti.Field._initialize_host_accessors, ti.Ndarray._initialize_host_accessor
     attachment = object()  # the catalogue may be another by the next one
 

@@ -83,7 +83,7 @@ class Catalogue:
         return self._buffers.get(snode.id)
 
     def container(self, snode: Any) -> Container | None:
-        """None for a node with nothing sparse above it."""
+        """The container of a node. None for a node with nothing sparse above it."""
         if snode.type.name == "root":
             return None
         if snode.type.name in ("place", "bit_struct"):
@@ -184,7 +184,7 @@ def known_buffer(snode: Any) -> Buffer | None:
 
 
 def buffers_of(field: Any) -> list[Buffer]:
-    """One for each component of a scalar, vector or matrix field."""
+    """A buffer for each component of a scalar, vector or matrix field."""
     members = field._get_field_members()
     grads = field.grad._get_field_members() if field.grad is not None else [None] * len(members)
     snodes = [(member.ptr.snode(), grad and grad.ptr.snode()) for member, grad in zip(members, grads, strict=True)]
@@ -196,7 +196,7 @@ def buffer_of_snode(snode: Any) -> Buffer:
 
 
 def fields_below(snode: Any) -> list[Buffer]:
-    """Gradients too."""
+    """The fields and gradients under a node."""
     return [buffer_of_snode(leaf) for leaf in _leaves(snode)]
 
 
@@ -237,7 +237,7 @@ def name_field(field: Any, name: str) -> None:
 
 
 def _find_gradient(snode: Any) -> Any:
-    """For a view such as `get_scalar_field`, which has lost the link to its gradient."""
+    """Searches for the gradient of a view such as `get_scalar_field`, which has lost the link to it."""
     known = catalogue().known(snode)
     if not snode.has_adjoint() or (known and known.grad):
         return None
@@ -256,7 +256,7 @@ def shape_of(snode: Any) -> tuple[int, ...]:
 
 
 def digits_of(snode: Any) -> tuple[Digit, ...]:
-    """Of the byte address of a dense node's cells, or of a dense field's elements."""
+    """The digits of the byte address of a dense node's cells, or of a dense field's elements."""
     path = _path_to(snode)
     return _digits(path if snode.is_place() else [*path, snode], 1)
 

@@ -19,7 +19,7 @@ def note_block(runtime: Any, setter: types.CodeType) -> None:
 
 
 def opens_no_grad() -> bool:
-    """Of the block that began last."""
+    """Whether the block that began last is a `no_grad` one."""
     return getattr(state.runtime(), "adstack_no_grad", False)
 
 
@@ -28,7 +28,7 @@ def is_in_no_grad() -> bool:
 
 
 def take_over(manager: Any) -> None:
-    """From a `ti.ad.FwdMode` that has just been entered. Taichi then compiles no kernel for it."""
+    """Takes a `ti.ad.FwdMode` that has just been entered away from Taichi, which then compiles no kernel for it."""
     state.runtime().fwd_mode_manager = None
     param = manager.param
     if len(manager.seed) > 1 and param.dtype == ti.f64:  # which Taichi has rounded to f32

@@ -39,7 +39,7 @@ def recording(kernel: Any, inline_real_functions: bool = False) -> Iterator[Trac
 
 
 def _remember_quotations(patches: Patches) -> None:
-    """Taichi typesets a quotation of each syntax node at every visit, which is half its time on unrolled code."""
+    """Caches the quotations that Taichi typesets at each syntax node, which take half its time on unrolled code."""
     typeset, known = ASTTransformerContext.get_pos_info, dict[tuple, str]()
 
     def quote(context: Any, node: Any) -> str:

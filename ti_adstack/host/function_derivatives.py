@@ -33,11 +33,11 @@ _NOT_FOR_TAICHI = (
 
 
 class MisuseError(UnsupportedError, TaichiCompilationError):
-    """Taichi's front end keeps the class of this error, and quotes the user's lines before its message."""
+    """A wrong use of `ti_adstack.func`. Taichi's front end keeps this class, and quotes the user's lines."""
 
 
 def allow_in_kernels(*functions: Callable[..., Any]) -> None:
-    """Taichi warns of a call to any function that does not look like a `ti.func`."""
+    """Marks functions as `ti.func`s, since Taichi warns of a call to any other."""
     for function in functions:
         vars(function).update(_is_taichi_function=True, func=SimpleNamespace(has_print=False))
 

@@ -12,7 +12,7 @@ _stored: weakref.WeakKeyDictionary[fields.Catalogue, StoredFactors] = weakref.We
 
 
 def stored_factors() -> StoredFactors:
-    """Of the current Taichi program."""
+    """The stored factors of the current Taichi program."""
     return _stored.setdefault(fields.catalogue(), StoredFactors(_field_like))
 
 

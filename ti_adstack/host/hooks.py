@@ -200,7 +200,10 @@ def _attach_to_tapes(listener: Listener, patches: Patches) -> None:
 
 
 def _restore_modes(called: Sequence[Any], modes: Sequence[Any]) -> None:
-    """Taichi goes through them first to last, which leaves a kernel that was called twice in the changed mode."""
+    """Gives kernels back their autodiff modes, last call first.
+
+    Taichi goes from first to last, which leaves a kernel that was called twice in the changed mode.
+    """
     for kernel, mode in reversed(list(zip(called, modes, strict=False))):
         kernel.autodiff_mode = mode
 

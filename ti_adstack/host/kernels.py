@@ -48,7 +48,7 @@ def run_unobserved(kernel: Any, *args: Any) -> Any:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For Taichi's own helpers, such as `to_numpy`, which an open Tape would take for the user's launches."""
+    """Hides a block from the open Tape or FwdMode, which would take `to_numpy` for a launch of the user's."""
     runtime = state.runtime()
     before = runtime.target_tape, runtime.fwd_mode_manager
     runtime.target_tape = runtime.fwd_mode_manager = None
@@ -66,7 +66,7 @@ def must_see_each_call() -> bool:
 
 
 def run_as_block(call: tuple[Any, tuple] | None, is_no_grad: bool, run: Callable[[], None]) -> None:
-    """As the wrapper of a `grad_replaced` function would, given that function and its arguments if a Tape is open."""
+    """Calls `run` as the wrapper of a `grad_replaced` function would. `call` is what an open Tape is to list."""
     runtime = state.runtime()
     runtime.grad_replaced, runtime.adstack_no_grad = True, is_no_grad
     try:
@@ -82,7 +82,7 @@ def is_argument_pack(value: Any) -> bool:
 
 
 def identity_of_node(value: Any) -> tuple | None:
-    """Taichi wraps its SNodes and expressions anew each time that it hands them out."""
+    """A lasting key for an SNode or an expression, which Taichi wraps anew each time that it hands one out."""
     if isinstance(value, SNode):
         return SNode, value.ptr.id
     return (core.Expr, value.get_underlying_ptr_address()) if isinstance(value, core.Expr) else None
@@ -143,7 +143,7 @@ def numbers_of(annotation: Any) -> tuple[tuple[int, ...], Any] | None:
 
 
 def scalar_type(dtype: Any) -> Type:
-    """Of a declared scalar, vector or matrix."""
+    """The element type of a declared scalar, vector or matrix."""
     return state.ir_type(cook_dtype(dtype.dtype if isinstance(dtype, MatrixType) else dtype))
 
 
@@ -210,7 +210,7 @@ def _member(get: Getter, key: Any, args: tuple) -> Any:
 
 
 def arguments_by_slot(kernel: Any) -> dict[tuple[int, ...], Argument]:
-    """Taichi numbers the arguments that are not templates. Arrays inside argument packs come after all others."""
+    """The arguments by Taichi's numbering, which skips templates and puts arrays in argument packs last."""
     slots: dict[tuple[int, ...], Argument] = {}
     deferred: list[Argument] = []
 

@@ -49,7 +49,7 @@ class _Slots:
 
 
 def around_taped_calls(patches: Patches, replacement: Callable[[Any, tuple], Callable[[], Any] | None]) -> None:
-    """Of kernels, on Taichi's general path. What `replacement` gives, if anything, runs and is taped instead."""
+    """Hooks taped calls on Taichi's general path. What `replacement` gives, if anything, runs and is taped instead."""
 
     def launch(original: Callable[..., Any], kernel: Any, compiled: Any, *args: Any) -> Any:
         tape = kernel.runtime.target_tape
@@ -87,7 +87,7 @@ def _own_field(dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def ndarray_of(values: np.ndarray, declared: Any = None) -> Any:
-    """With elements of the kind that a kernel's parameter is `declared` with."""
+    """An ndarray with these values and a gradient, whose elements are as a kernel's parameter is `declared`."""
     scalar, element = {2: ti.f16, 4: ti.f32, 8: ti.f64}[values.dtype.itemsize], getattr(declared, "dtype", None)
     rank = values.ndim - (element.ndim if isinstance(element, MatrixType) else 0)
     make = {0: lambda dtype: dtype, 1: ti.types.vector, 2: ti.types.matrix}[values.ndim - rank]
@@ -126,7 +126,7 @@ def twin_of(kernel: Any) -> Any:
 
 
 def counters() -> Any:
-    """Of the rows that a twin has written, for each of its builders."""
+    """The field that counts the rows which a twin has written, for each of its builders."""
     return _own_field(ti.i32, (_MOST_BUILDERS, 1, 1, 1))  # in a shape that no solver's vectors have
 
 
@@ -167,7 +167,7 @@ def add_triplets(builder: Builder, triplets: Array, count: Int):
 
 
 def scalar_type(matrix: Any) -> np.dtype:
-    """Only the name of its class tells, since Taichi calls the result of any arithmetic f32."""
+    """The type of a sparse matrix, from the name of its class. Taichi calls the result of any arithmetic f32."""
     return np.dtype(np.float64 if type(matrix.matrix).__name__.startswith("d") else np.float32)
 
 

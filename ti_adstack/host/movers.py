@@ -22,7 +22,7 @@ class Movers:
         self._copies: dict[Hashable, tuple[Command, Command]] = {}
 
     def unit(self, store: HostStore) -> Hashable:
-        """The same for all stores that `save` and `clear_unit` move together."""
+        """A key that is equal for all the stores that `save` and `clear_unit` move together."""
         if store.array:
             return store
         if store not in self._units:
@@ -45,7 +45,7 @@ class Movers:
         self._clearings[unit]()
 
     def save(self, store: HostStore) -> Command:
-        """It gives what puts the unit back, which is good until the unit is next saved."""
+        """Saves a store's unit. Returns the command that puts it back, which is good until the unit is next saved."""
         if store.array or not store.restores_from_spans:
             snapshot = Snapshot()
             snapshot.save(store, store.whole)

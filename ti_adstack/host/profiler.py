@@ -15,7 +15,7 @@ from ti_adstack.host.patches import Patches
 
 
 class _Record(NamedTuple):
-    """As Taichi's own, for the CPU."""
+    """One timed launch, with the attributes of Taichi's own records for the CPU."""
 
     name: str
     kernel_time: float  # in milliseconds

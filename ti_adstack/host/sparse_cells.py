@@ -77,7 +77,7 @@ class Level:
 
     @functools.cached_property
     def axes(self) -> list[int]:
-        """Those by which Taichi indexes this node."""
+        """The axes by which Taichi indexes this node."""
         return self.node.get_physical_index_position()[: self.node.num_active_indices()]
 
     @functools.cached_property
@@ -101,12 +101,12 @@ class Level:
 
     @functools.cached_property
     def extents(self) -> list[int]:
-        """Of one node."""
+        """The extents of one node."""
         return self.cells_in(self.path[-1]) if self.path else self.shape
 
     @functools.cached_property
     def cells(self) -> int:
-        """In one node."""
+        """The number of cells in one node."""
         return math.prod(self.extents)
 
     @functools.cached_property
@@ -209,7 +209,7 @@ def has_all_bits(leaf: Static, cell: Static):
 
 @in_kernels
 def cell_of(leaf: Level, index: Any) -> Any:
-    """From an index that counts from zero."""
+    """The cell of an index that counts from zero."""
     return ti.Vector([at(index, leaf.axes.index(axis)) if axis in leaf.axes else 0 for axis in range(leaf.rank)])
 
 

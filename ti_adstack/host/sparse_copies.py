@@ -113,7 +113,7 @@ class _SavedLengths:
 
 
 def clear_inactive_gradients() -> None:
-    """Taichi clears only those in active cells. One that is left would count again when its cell is next written."""
+    """Clears the gradients in inactive cells, which Taichi skips. They would count again once a cell is written."""
     for gradient in fields.catalogue().masked_gradients:
         if gradient.handle.tree.destroyed:
             continue
@@ -129,7 +129,7 @@ def clear_inactive_gradients() -> None:
 
 @in_kernels
 def _is_nonzero(value: Any) -> Any:
-    """By its bits, since fast maths may take NaN and denormal numbers for zero."""
+    """Tests the bits, since fast maths may take NaN and denormal numbers for zero."""
     type = state.ir_type(value.ptr.get_rvalue_type())
     return (ti.bit_cast(value, state.taichi_type(types.integer(type.bits))) if type.is_float else value) != 0
 

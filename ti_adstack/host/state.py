@@ -51,7 +51,7 @@ class Device:
 
 
 def share_cores() -> None:
-    """Taichi takes every core by default, and so would each of the processes that torchrun starts on one machine."""
+    """Divides the cores among the processes that torchrun starts on one machine. Each would take them all."""
     settings, processes = config(), os.environ.get("LOCAL_WORLD_SIZE", "")
     if processes.isdecimal() and settings.cpu_max_num_threads == os.cpu_count():
         settings.cpu_max_num_threads = max(settings.cpu_max_num_threads // max(int(processes), 1), 1)

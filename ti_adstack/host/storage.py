@@ -123,5 +123,5 @@ def pick(index: Any, first: int, end: int) -> Any:
 
 @in_kernels
 def cast_like(value: Any, place: Any) -> Any:
-    """Taichi warns of an implicit conversion that might lose bits."""
+    """Casts a value to the type of `place`, since Taichi warns of an implicit conversion that might lose bits."""
     return ti.cast(value, place.ptr.get_rvalue_type())

@@ -35,7 +35,7 @@ class _LevelStruct(ctypes.Structure):
 
 @dataclasses.dataclass(eq=False)
 class LevelLayout:
-    """Of one level. A field is a level with one cell, its element."""
+    """The memory layout of one level of a sparse tree. A field is a level with one cell, its element."""
 
     level: Level
     parent: "LevelLayout | None"
@@ -60,7 +60,7 @@ class LevelLayout:
         return sizes.get(self.level.kind, cells * self.cell_size)
 
     def bytes_to_search(self) -> int:
-        """Of a field: about how many a walk over all its elements with memory reads, as the tree is now."""
+        """About how many bytes a walk over all of a field's elements reads, as the tree is now."""
         path = [self]
         while path[0].parent:
             path.insert(0, path[0].parent)
@@ -89,7 +89,7 @@ def library() -> Any:
 
 
 def of_buffer(buffer: Buffer) -> LevelLayout | None:
-    """Of a sparse field, or of the top sparse level of a structure."""
+    """The layout of a sparse field, or of the top sparse level of a structure."""
     node = buffer.handle.snode if buffer.container else buffer.handle.ptr
     return _layouts(buffer.structure or buffer).get(node.id)
 
@@ -131,7 +131,7 @@ def _lay_out(top: Level, known: _Known) -> dict[int, LevelLayout]:
 
 
 def _is_as_expected(layout: LevelLayout) -> bool:
-    """Its node ends where the next begins, but for padding. Its bits can be read as words."""
+    """Whether its node ends where the next begins, but for padding, and its bits can be read as words."""
     level, parent = layout.level, layout.level.node.parent
     starts = [parent.get_ch(k).offset_bytes_in_parent_cell for k in range(parent.get_num_ch())]
     room = min([start for start in starts if start > layout.offset], default=parent.cell_size_bytes) - layout.offset

@@ -27,7 +27,7 @@ _MOST_SPARSE_ELEMENTS = 2**28
 
 
 class Twins:
-    """Each layer has at most one twin of a field or an array. A new one holds zeros."""
+    """The twins of a program. Each layer has at most one of a field or an array, and a new one holds zeros."""
 
     def __init__(self) -> None:
         self.fields: dict[tuple[Buffer, Hashable], Buffer] = {}
@@ -64,7 +64,7 @@ class Twins:
             self.fields[buffer, layer] = twin
 
     def array(self, array: arrays.Array, layer: Hashable) -> arrays.Array:
-        """Of a tensor or an ndarray. An ndarray's twins go when it does."""
+        """The twin of a tensor or an ndarray. An ndarray's twins go when it does."""
         key = (array.key, layer)
         if key not in self.arrays:
             if array.is_external:
@@ -78,12 +78,12 @@ class Twins:
         return self.arrays[key]
 
     def forget_external_arrays(self) -> None:
-        """They go by their address, which another may get next."""
+        """Drops the twins of tensors, since they go by an address which another tensor may get next."""
         while self._external:
             self._forget(self._external.pop())
 
     def dual_of(self, buffer: Buffer) -> Buffer | None:
-        """Taichi shows a field's dual only from the Python object that `ti.field` made."""
+        """A field's dual, if any. It is searched for, since Taichi shows it only on the object that `ti.field` made."""
         snode = buffer.handle.snode
         if not snode.has_dual():
             return None
@@ -104,7 +104,7 @@ class Twins:
 
 
 class _TwinNdarray(arrays.OwnNdarray):
-    """Of any element type, although its class is that of scalars."""
+    """An ndarray like another, with any element type, although its class is that of scalars."""
 
     def __init__(self, like: Any) -> None:
         dtype, element, shape = like.dtype, list(like.element_shape), tuple(like.shape)
@@ -156,7 +156,7 @@ def _clear_array(array: storage.Array):
 
 
 def copying(source: HostStore, target: HostStore) -> Command:
-    """For dense memory of one shape. Room for the values is taken only while they move."""
+    """The command that copies between dense stores of one shape. It takes room only while the values move."""
 
     def copy() -> None:
         saved = source.save(source.whole)
@@ -166,7 +166,7 @@ def copying(source: HostStore, target: HostStore) -> Command:
 
 
 def read_element(store: HostStore, box: Box) -> float:
-    """Unseen by the hooks, as is `write_element`."""
+    """Reads one element, unseen by the hooks, as `write_element` writes one."""
     accessors, index = _accessors(store, box)
     return accessors.read_float(index)
 
@@ -185,7 +185,7 @@ def _accessors(store: HostStore, box: Box) -> tuple[Any, list[int]]:
 
 
 def write_all(store: HostStore, values: np.ndarray) -> None:
-    """To dense memory."""
+    """Writes the whole of a dense store."""
     if store.view is not None or store.is_external:
         return store.write(store.whole, values)
     packed = np.ascontiguousarray(values, store.buffer.type.numpy).reshape(-1)

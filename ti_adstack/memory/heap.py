@@ -48,6 +48,8 @@ class Lease:
 
 
 class Heap:
+    """Leases spans from a few large allocations."""
+
     def __init__(self, allocate: Allocate, budget: int = 0, page: int = 1) -> None:
         """An allocation takes whole pages, of so many bytes."""
         self._allocate, self._page = allocate, page

@@ -15,7 +15,7 @@ from ti_adstack.session.log import Log, Round
 
 
 def describe_program(inspections: Sequence[Inspection]) -> list[facts.Kernel]:
-    """Kernels that ran together, so that a field which none of them reads is known to be only an output."""
+    """Describes kernels that ran together, so that a field which none of them reads is known to be only an output."""
     read = {buffer for found in inspections for buffer in hints.passed_on(found.usage.case.model.program)}
     return [describe_kernel(inspection, read) for inspection in inspections]
 
@@ -83,7 +83,7 @@ def _compiler(choice: Choice) -> facts.Compiler:
 
 
 def _mean_seconds(usage: AdjointStats, clock: Clock) -> float | None:
-    """A GPU is not waited for, so the host's clock says nothing of it."""
+    """The mean time of a launch. None on a GPU, which is not waited for."""
     return clock.seconds / clock.runs if clock.runs and usage.instance.device.is_cpu else None
 
 

@@ -90,7 +90,7 @@ class Tape:
 
 @dataclasses.dataclass(frozen=True)
 class OtherKernel:
-    """One that was launched, and not differentiated."""
+    """A kernel that was launched, and not differentiated."""
 
     name: str
     file: str

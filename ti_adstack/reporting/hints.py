@@ -23,7 +23,7 @@ def hints_for(usage: AdjointStats, read: set[Buffer] | None) -> list[Hint]:
 
 
 def freeze_hint(summary: Round, python_share: float | None) -> str | None:
-    """Only a round that repeats the last can tell, since any other has compiled or planned."""
+    """The hint to freeze a step, if any. Only a round that repeats the last can tell, since others have compiled."""
     is_worth_it = summary.launches >= _LAUNCHES_WORTH_FREEZING and (python_share or 0) >= _SHARE_WORTH_FREEZING
     if summary.is_frozen or not summary.is_repeat or not is_worth_it:
         return None
@@ -88,7 +88,7 @@ def _float_writes(program: Program) -> list[Op]:
 
 
 def _loads(values: Iterable[Value]) -> list[Op]:
-    """Those under `ti.stop_grad` are left out, since the user meant that cut."""
+    """The loads behind these values, apart from those under `ti.stop_grad`, where the user meant the cut."""
     return [op for value in values if (op := result_of(value, Load)) and not op.detached]
 
 

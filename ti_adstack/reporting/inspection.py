@@ -40,13 +40,13 @@ def axes_of(program: Program) -> dict[Op, Axis]:
 
 
 def inspect_log() -> list[Inspection]:
-    """It touches nothing of Taichi's, so it serves after `ti.reset`."""
+    """Inspects every adjoint that has run. It touches nothing of Taichi's, so it serves after `ti.reset`."""
     log = dispatcher.log
     return [Inspection(usage, log.launches[instance], _logged_counts(usage)) for instance, usage in log.kernels.items()]
 
 
 def inspect_call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Inspection:
-    """As if under a Tape, with the data that the fields hold now."""
+    """Inspects a call as if it were under a Tape, with the data that the fields hold now."""
     primal, bound = kernels.unwrap(kernel)
     try:
         args = kernels.bind_arguments(primal, (*bound, *args), keywords)
@@ -87,7 +87,7 @@ def _instance(kernel: Any, args: tuple) -> Instance:
 
 
 def _count_trips(launch: Launch) -> dict[Axis, int]:
-    """Runs the loops that depend on data, without their effects."""
+    """Counts trips, by running the loops that depend on data without their effects."""
     model = launch.case.model
     axes = {loop: axis for loop, axis in axes_of(model.program).items() if _can_count(loop, model)}
     if not axes:
@@ -100,7 +100,7 @@ def _count_trips(launch: Launch) -> dict[Axis, int]:
 
 
 def _can_count(loop: Op, model: Model) -> bool:
-    """A count that follows what the kernel itself writes would be wrong without those writes, or endless."""
+    """Whether a loop's trips need counting, and can be counted without the kernel's own writes."""
     around = (*model.activity.around[loop], loop)
     if model.intervals.is_counted(loop.body.params[0]) or any(isinstance(op, Custom) for op in around):
         return False

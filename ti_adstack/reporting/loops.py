@@ -102,7 +102,7 @@ class Loops:
         return "checkpoint", reason
 
     def _stack_bytes(self, planned: list[Op]) -> tuple[int | None, int | None]:
-        """In all, and for one thread or vector lane."""
+        """The size of these loops' stacks in all, and for one thread or vector lane."""
         sizing = self._usage.sizing
         if not sizing:
             return (None, None) if self._usage.stack_bytes else (0, 0)  # Taichi's own are not split by loop
@@ -113,7 +113,7 @@ class Loops:
         return sum(sizing.bytes[op] for op in planned), per_thread
 
     def _native_stack_size_of(self, loop: UserLoop) -> int | None:
-        """As if the kernel had only this loop, those around it and those inside it."""
+        """Taichi's stack size if the kernel had only this loop, those around it and those inside it."""
 
         def trips(op: Op) -> int | None:
             assert isinstance(op, Loop) and op.source

@@ -12,7 +12,7 @@ _COMPONENT = re.compile(r"\[[\d, ]+\]$")
 
 
 def whole_name(name: str) -> str:
-    """Of the vector or matrix, given that of one component."""
+    """The name of a vector or matrix, given that of one component."""
     return _COMPONENT.sub("", name)
 
 

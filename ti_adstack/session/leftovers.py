@@ -32,7 +32,7 @@ class _Leftover(NamedTuple):
 
 
 class Leftovers(dict[Hashable, _Leftover]):
-    """By the key of the gradient. Whatever else writes to one makes it the user's."""
+    """The gradients that Tapes have left in arrays, by key. Whatever else writes to one makes it the user's."""
 
     def forget(self, keys: Iterable[Hashable]) -> None:
         for key in keys:

@@ -26,7 +26,7 @@ class Round:
 
 
 class Log:
-    """Of each kernel, the launch with the largest stacks and who ran its forward pass; and the latest Tapes."""
+    """What has run: each kernel's largest adjoint and who compiled its forward pass, and the latest Tapes."""
 
     def __init__(self) -> None:
         self.kernels: dict[Instance, AdjointStats] = {}

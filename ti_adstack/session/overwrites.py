@@ -47,7 +47,7 @@ class Launched(NamedTuple):
 
 
 class Put(NamedTuple):
-    """Python, or a kernel that was not analysed, has put values in."""
+    """A write by Python, or by a kernel that was not analysed."""
 
     keys: tuple
     box: Box

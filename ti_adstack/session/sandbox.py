@@ -14,7 +14,7 @@ from ti_adstack.session.dispatch import dispatcher
 
 
 class _LazySeeds(Seeds):
-    """It asks for its seed at the first launch that draws, so a function with no draws uses up no random number."""
+    """Seeds that ask for their own at the first draw, so a function with no draws uses up no random number."""
 
     def __init__(self, seed: Callable[[], int]) -> None:
         self._stream = functools.cache(lambda: Seeds(seed()))

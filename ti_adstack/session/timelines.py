@@ -27,7 +27,10 @@ UNKNOWN = Version(0, None)
 
 
 class Timeline:
-    """Each axis is cut into ranges, each with the latest write that spans it. Along a time axis that is exact."""
+    """The writes to one field or array.
+
+    Each axis is cut into ranges, each with the latest write that spans it. Along a time axis that is exact.
+    """
 
     def __init__(self, first: Version) -> None:
         self._whole = self._latest = first

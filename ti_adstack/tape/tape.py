@@ -27,7 +27,7 @@ _MOST_PASSES_IF_HARD, _MOST_PASSES_IF_SOFT = 32, 6
 
 
 class _Precedent(NamedTuple):
-    """The last round, ready to be run again."""
+    """The last round's steps and commands, ready to be run again."""
 
     steps: list[Step]
     keys: list[Hashable]
@@ -41,6 +41,8 @@ class _Precedent(NamedTuple):
 
 
 class Tape:
+    """Runs steps while saving what their adjoints need, and then runs the adjoints in reverse, within a budget."""
+
     def __init__(self, budget: int, is_hard: bool, allocate: Allocate, page: int = 1) -> None:
         self.budget, self.is_hard, self._allocate, self._page = budget, is_hard, allocate, page
         self.steps: list[Step] = []  # of this round
@@ -74,7 +76,7 @@ class Tape:
         return step
 
     def follow_all(self, keys: list[Any]) -> bool:
-        """The same for many steps, with no Python between them."""
+        """`follow` for many steps, with no Python between them. It runs all of them or none."""
         start, end, precedent = len(self.steps), len(self.steps) + len(keys), self._precedent
         if precedent is None or self._expected[start:end] != keys:
             return False
@@ -92,7 +94,7 @@ class Tape:
 
     @property
     def history(self) -> History:
-        """Asking for it ends the following of the last round."""
+        """What this round has saved. The first use stops following the last round, and works it out so far."""
         if self._history is None:
             precedent, self._precedent, self._expected, self._forwards = self._precedent, None, (), []
             heap = Heap(self._allocate, self.budget, self._page)
@@ -105,7 +107,7 @@ class Tape:
         return self._history
 
     def revise(self) -> None:
-        """The adjoint of a step is about to change, so the last round's backward pass will not do."""
+        """Stops following the last round, since the adjoint of a step is about to change."""
         _ = self.history
 
     @property
@@ -114,7 +116,7 @@ class Tape:
         return bool(self._precedent and len(self.steps) == len(self._precedent.steps))
 
     def adopt_budget(self, budget: int, is_hard: bool) -> None:
-        """It has no effect once something has been saved."""
+        """Changes the budget, unless something has been saved already."""
         if not self.history.nbytes:
             self.budget = self.history.statistics.budget = budget
             self.is_hard = is_hard

@@ -21,7 +21,7 @@ _FIX = 'Use a strategy other than "native" if the kernel allows one, or move tri
 
 
 class NativeAdjoint:
-    """Of one instantiation of a kernel. `program` comes straight from `lower`."""
+    """Taichi's own adjoint of one instance. `program` comes straight from `lower`."""
 
     def __init__(self, kernel: Any, trace: Trace, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         self._survey, self._budget = survey(trace), budget
@@ -32,7 +32,7 @@ class NativeAdjoint:
 
     @property
     def rewritten(self) -> list[Buffer]:
-        """Taichi's adjoint repeats the kernel's writes to these, since they have no gradient. The caller undoes it."""
+        """The buffers whose writes Taichi's adjoint repeats, since they have no gradient. The caller undoes those."""
         return [buffer for buffer in written_buffers(self._program.body) if buffer.is_users and not buffer.grad]
 
     def stack_bytes(self, trips: Trips) -> int:
@@ -99,5 +99,5 @@ def _launch(adjoint: Any, args: tuple) -> None:
 
 
 def _rounded_up(size: int) -> int:
-    """To a power of two, so that a growing trip count costs few compilations."""
+    """The next power of two, so that a growing trip count costs few compilations."""
     return max(_LEAST_SIZE, 1 << (size - 1).bit_length())

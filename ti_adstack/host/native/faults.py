@@ -66,7 +66,7 @@ _OPERATIONS: dict[type[Op] | Operator, tuple[str, str]] = {
 
 
 def faults(program: Program, survey: Survey) -> Iterator[UnsupportedError]:
-    """For a program straight from `lower`."""
+    """What Taichi's adjoint would refuse or get wrong, in a program straight from `lower`."""
     yield from _at_top_level(program)
     ops = list(program.body.walk())
     live = flow.closure(value for op in ops if op.has_effect or op.regions for value in op.args)

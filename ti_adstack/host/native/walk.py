@@ -48,7 +48,7 @@ class Doubt(NamedTuple):
 
 
 class Touch(NamedTuple):
-    """Of memory that has a gradient."""
+    """An access to memory that has a gradient."""
 
     action: str  # "load", "store" or "add"
     buffer: Buffer
@@ -347,6 +347,6 @@ def _is_range_for(loop: trace.For | trace.While) -> bool:
 
 
 def _are_adjacent(buffers: Sequence[Buffer]) -> bool:
-    """Only then does Taichi load a vector as one value."""
+    """Whether they lie side by side. Only then does Taichi load a vector as one value."""
     offsets = [buffer.handle.byte_offset - k * buffer.type.size for k, buffer in enumerate(buffers) if buffer.handle]
     return len(set(offsets)) <= 1

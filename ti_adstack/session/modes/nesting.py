@@ -350,7 +350,7 @@ class NestedMode(Mode):
 
 
 def _written_arrays(launches: list[InnerLaunch]) -> list[Any]:
-    """Those with a gradient, which Taichi does not clear."""
+    """The written arrays that have a gradient, which Taichi does not clear."""
     pairs = (
         pair for launch, _, _ in launches for pair in launch.arrays.items() if pair[0] in launch.case.model.written
     )

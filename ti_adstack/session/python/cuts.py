@@ -28,7 +28,7 @@ class Cut(NamedTuple):
 
 
 class Cuts:
-    """Of one round."""
+    """The cuts of one round, by their position on the Tape."""
 
     def __init__(self, stores: Stores) -> None:
         self._stores = stores
@@ -44,7 +44,7 @@ class Cuts:
                 value.ledger.add_gradient(value.node, gradient)
 
     def give_back(self, steps: Sequence[Step], warn: Warner) -> None:
-        """After the backward pass."""
+        """After the backward pass, returns what cuts took from elements that no launch surely used."""
         taken = {k: self.by_position[k] for k in self._taken if not self.by_position[k].element.gradient()}
         concerned, settled, doubted = {cut.store for cut in taken.values()}, Covers(), Covers()
         for position, step in enumerate(steps[: max(taken, default=-1) + 1]):
@@ -69,7 +69,7 @@ class Cuts:
                     warn(reason, where, "Write inputs before the Tape's first launch.")
 
     def warn_of_cut_loss(self, loss: Hashable, steps: Sequence[Step], warn: Warner) -> None:
-        """If the last word on the loss is a plain number, nothing has a gradient."""
+        """Warns if the last write to the loss is a plain number, so that nothing has a gradient."""
         position, cut = next(
             ((k, cut) for k, cut in reversed(self.by_position.items()) if cut.element.key == loss), (0, None)
         )

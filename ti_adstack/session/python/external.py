@@ -27,7 +27,7 @@ PutStep = Callable[[Sequence[Part], Command, Command | None, Hashable], None]
 
 
 class ExternalWrites:
-    """Of one round."""
+    """Compares the numpy arrays and tensors of one round with their shadows, and makes a step of each change."""
 
     def __init__(self, stores: Stores, usage: Usage, record: PutStep) -> None:
         self._stores, self._usage, self._record = stores, usage, record

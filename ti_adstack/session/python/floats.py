@@ -81,7 +81,7 @@ class Ledger:
         return self.nodes[node.operands[0][1]]
 
     def claim(self, node: int) -> Iterator[FloatNode]:
-        """It flows back into the Tape. Gives those of its origins that had not done so yet."""
+        """Notes that a float flows back into the Tape. Returns those of its origins that had not done so yet."""
         pending = [node]
         while pending:
             if (index := pending.pop()) not in self._claimed:

@@ -192,7 +192,7 @@ class Follower:
     # Floats
 
     def _claim(self, value: Tracked) -> None:
-        """It flows into the step that is the last on the Tape."""
+        """Notes that a tracked float flows into the last step, and makes the way down pause at its origins."""
         for node in value.ledger.claim(value.node):
             self._pause_at(node.position)
             if not isinstance(origin := node.origin, ReturnedFloat):

@@ -48,7 +48,7 @@ def parameters_of(launch: Launch, args: tuple, arrays: Iterable[Buffer], with_fl
 
 
 class RoundTrips:
-    """Of one round. It is shown differentiated launches only."""
+    """The places where values left one round, and came back. It is shown differentiated launches only."""
 
     def __init__(self, warn: Warner, exits: Exits) -> None:
         self._warn, self.exits = warn, exits

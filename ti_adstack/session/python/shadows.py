@@ -71,7 +71,7 @@ class Shadows(dict[HostStore, Shadow]):
             self._longest = max(self._longest, end - start)
 
     def widened(self, writes: Iterable[Part]) -> list[Part]:
-        """With the whole of every other store in the same memory."""
+        """These writes, with the whole of every other store in the same memory."""
         writes = list(writes)
         return writes + [(other, other.whole, op) for store, _, op in writes for other in self._neighbours(store)]
 

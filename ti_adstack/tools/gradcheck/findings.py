@@ -43,7 +43,7 @@ def listed(names: tuple[str, ...] | list[str]) -> str:
 
 
 def element_name(runner: Runner, store: HostStore, element: int) -> str:
-    """As the user would index it."""
+    """The name of an element, as the user would index it."""
     index = np.unravel_index(element, [end for _, end in store.whole])
     offsets = (0,) * len(index) if store.array else store.buffer.handle.offsets
     subscript = ", ".join(str(i + offset) for i, offset in zip(index, offsets, strict=True)) or "None"

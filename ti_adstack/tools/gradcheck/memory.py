@@ -103,7 +103,7 @@ class TouchedMemory:
             return np.array(self._owner(store).to_numpy()[where], np.float64)
 
     def write(self, store: HostStore, values: np.ndarray | float) -> None:
-        """Of a sparse field, only the active cells are written."""
+        """Writes a whole store. Of a sparse field, only the active cells are written."""
         shape = [end for _, end in store.whole]
         self._changed.add(store)
         if store.view is not None or (store.is_external):

@@ -105,7 +105,7 @@ class Search:
         return probe
 
     def _tolerance(self, elements: np.ndarray, direction: np.ndarray) -> float:
-        """That of one element, however many move."""
+        """The tolerance of one element, however many move."""
         return self.rtol * max(np.abs(self._gradient[elements] * direction).max(), self._typical)
 
     def _lengths(self, elements: np.ndarray) -> np.ndarray:
