@@ -97,7 +97,7 @@ def _uniform(rng, spec, share_of_zeros):
 
 
 def _active_cells(rng, spec):
-    active, share = np.zeros(spec.shape, bool), rng.choice((0.3, 0.6, 0.8))
+    active, share = np.zeros(spec.shape, bool), rng.choice((0, 0.3, 0.3, 0.6, 0.8))
     while active.mean() < share:
         for index in spec.activated_by(tuple(map(rng.randrange, spec.shape))):
             active[index] = True

@@ -47,18 +47,15 @@ class Checker:
         mode, path = MODES[case.mode], next(self._paths)
 
         def call(function, *extra):
-            worker = self._workers[mode.process, function]
+            worker = self._workers[case.mode, function, "gpu" in case.setting]  # A process knows one device.
             return worker.call(function, path, case.setting, *extra, wear=1 / mode.lifetime)
 
         path.write_text(case.source)
-        try:
-            if not mode.on_stock:
-                return call(mode.check)
-            if isinstance(expected := call(mode.on_stock), Outcome):
-                return Outcome("discarded", f"stock Taichi fails ({expected.kind})", expected.detail)
-            return call(mode.check, expected)
-        finally:
-            path.unlink()
+        if not mode.on_stock:
+            return call(mode.check)
+        if isinstance(expected := call(mode.on_stock), Outcome):
+            return Outcome("discarded", f"stock Taichi fails ({expected.kind})", expected.detail)
+        return call(mode.check, expected)
 
     def shrunk(self, case, failure, seconds):
         """A smaller case that fails in the same way, and how."""

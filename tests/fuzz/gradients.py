@@ -1,8 +1,10 @@
 """Checks the values and gradients of one case against the oracle's, over several rounds of its Tape."""
 
 import contextlib
+import inspect
 import re
 import warnings
+from unittest import mock
 
 import numpy as np
 import taichi as ti
@@ -23,6 +25,8 @@ ABSOLUTE_TOLERANCE = 1e-9
 # the first in which a Tape with checkpoints reuses its commands.
 ROUNDS = ((0, False), (0, False), (1, False), (0, False), (0, True), (1, False))
 
+_compiled = {}
+
 
 def check(path, setting_name):
     module = import_case(path)
@@ -34,7 +38,8 @@ def check(path, setting_name):
         return _check_on_stock(module, *rounds[0])
     setting = SETTINGS[setting_name]
     # Too little to save each of the 8-byte elements that the launches overwrite.
-    outcome = _check_rounds(module, rounds, setting, budget=max(512, 5 * rounds[0][1].elements_written))
+    budget = 1 << max(9, (3 * rounds[0][1].elements_written).bit_length())
+    outcome = _check_rounds(module, rounds, setting, budget)
     if outcome.status == "refused" and (
         advised := re.search(r"(?:budget of|would do is|alone needs) (\d+) bytes", outcome.detail)
     ):
@@ -61,8 +66,21 @@ def _check_on_stock(module, detour, expected):
     return Outcome("failed", "wrong value", wrong) if wrong else Outcome("passed")
 
 
-def _taped(module, arrays):
-    frozen, step, loss = getattr(module, "FROZEN", None), module.program(**arrays), arrays["loss"]
+def _reusing(decorate, setting):
+    """A decorator that hands out the kernel or function of an earlier program, if that one is the same."""
+
+    def reuse(function):
+        key = (setting, inspect.getsource(function), *(id(cell.cell_contents) for cell in function.__closure__ or ()))
+        if key not in _compiled:
+            _compiled[key] = decorate(function)
+        return _compiled[key]
+
+    return reuse
+
+
+def _taped(module, arrays, setting):
+    with mock.patch.multiple(ti, kernel=_reusing(ti.kernel, setting), func=_reusing(ti.func, setting)):
+        frozen, step, loss = getattr(module, "FROZEN", None), module.program(**arrays), arrays["loss"]
     step = ti_adstack.freeze(step) if frozen == "step" else step
 
     def run(detour):
@@ -77,7 +95,7 @@ def _check_rounds(module, rounds, setting, budget):
     arrays = pool.arrays(specs)
     with setting.installed(budget), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ti_adstack.AdstackWarning)
-        run = _taped(module, arrays)
+        run = _taped(module, arrays, setting)
         for number, (detour, expected) in enumerate(rounds):
             pool.load(specs, expected.start)
             try:

@@ -18,8 +18,7 @@ class Mode:
     check: Callable  # (path, setting, and what `on_stock` gave) -> Outcome
     settings: tuple  # Programs take them in turn.
     share: int  # of a mixed campaign, in per cent
-    process: str = ""  # Modes with the same check share one, unless this tells them apart.
-    lifetime: int = 400  # checks that one process can stand
+    lifetime: int = 1000  # checks that one process can stand
     streak: int = 1  # programs in a row with one setting, where a change is costly
     on_stock: Callable | None = None  # (path, setting) -> what to compare with. It runs in a process of its own.
     simplifies: bool = True  # Whether shrinking may replace an expression by a part of it.
@@ -35,17 +34,17 @@ def _generated(flavour, seed, number, setting):
     return generator.numbered_program(seed, number, flavour)
 
 
-def _of_gradients(flavour, share, check=gradients.check, **keywords):
-    return Mode(functools.partial(_generated, flavour), check, ROTATION, share, **keywords)
+def _of_gradients(flavour, share):
+    return Mode(functools.partial(_generated, flavour), gradients.check, ROTATION, share, streak=generator.SIBLINGS)
 
 
 MODES = {
     "dense": _of_gradients("dense", 25),
     "arrays": _of_gradients("arrays", 22),
-    # A Taichi program has room for 1,024 nodes, of which sparse fields and twins take many.
-    "sparse": _of_gradients("sparse", 24, process="sparse"),
-    "nested": _of_gradients("nested", 10, process="nested"),
-    "higher": _of_gradients("plain", 4, higher.check, lifetime=40),
+    "sparse": _of_gradients("sparse", 27),
+    "nested": _of_gradients("nested", 10),
+    # Tangents take new fields, and a Taichi program has room for 1,024 nodes.
+    "higher": Mode(functools.partial(_generated, "plain"), higher.check, ROTATION, share=3, lifetime=40),
     "between": Mode(
         lambda seed, number, _: between_programs.numbered_program(seed, number),
         between.check,
@@ -59,12 +58,12 @@ MODES = {
         lambda seed, number, config: forward_programs.numbered_program(seed, number, forward.uses_fast_math(config)),
         forward.check,
         tuple(forward.CONFIGS),
-        share=3,
+        share=2,
         streak=25,
         on_stock=forward.on_stock,
         simplifies=False,  # A simpler expression could lose what keeps it defined.
     ),
     "last-bits": Mode(
-        lambda seed, number, _: last_bits.numbered_program(seed, number), last_bits.check, last_bits.RUNS, share=2
+        lambda seed, number, _: last_bits.numbered_program(seed, number), last_bits.check, last_bits.RUNS, share=1
     ),
 }

@@ -38,7 +38,7 @@ def finite_difference(source, start, direction):
 def sample():
     kept = []
     for number in range(75):
-        source = numbered_program(0, number, ("dense", "arrays", "sparse", "nested", "sparse")[number % 5])
+        source = numbered_program(number, 0, ("dense", "arrays", "sparse", "nested", "sparse")[number % 5])
         with contextlib.suppress(Discard):
             kept.append((source, evaluate(source)))
     assert len(kept) > 50

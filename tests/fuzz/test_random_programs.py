@@ -10,10 +10,10 @@ from .settings import ARCH
 
 # The numbers of the programs, which also pick their settings.
 SAMPLES = {
-    "dense": range(0, 22, 2),
-    "arrays": range(1, 16, 2),
-    "sparse": (0, 1, 8, 15),
-    "nested": (0, 1),
+    "dense": (0, 1, 5, 10, 25, 40, 60, 75, 76),
+    "arrays": (0, 1, 5, 35, 70, 75, 76),
+    "sparse": (0, 1, 2, 5, 6, 75),
+    "nested": (0, 1, 5),
     "higher": (0, 2),
     "between": range(4) if ARCH == "cpu" else (),
     "forward": (0, 1, 25),

@@ -23,12 +23,14 @@ from .steps import StepWriter
 SHAPES = ((3, 40), (1, 40), (7, 17), (8, 40), (9, 5), (15, 16), (17, 33), (33, 8), (65, 9))
 SPARSE_SHAPES = ((8, 16), (20, 8))
 NESTED_SHAPES = ((3, 40), (9, 5), (17, 4))
+SIBLINGS = 5  # Programs in a row with the same kernels, since compiling is most of the cost.
 _TENSOR = "tensor" if importlib.util.find_spec("torch") else "ndarray"
 
 
 def numbered_program(seed, number, flavour="plain"):
     """Any program of a campaign can be made on its own."""
-    return _program(Dice(random.Random(f"{flavour}/{seed}/{number}").randrange), flavour)
+    family = number if flavour == "plain" else number // SIBLINGS
+    return _program(*(Dice(random.Random(f"{flavour}/{seed}/{key}").randrange) for key in (family, [number])), flavour)
 
 
 def _declarations(dice, size, width):
@@ -62,7 +64,8 @@ def _rehouse(dice, declarations, flavour):
             keywords["held"] = usual if dice.chance(70) else dice.pick((*kinds, "dynamic"))
 
 
-def _program(dice, flavour):
+def _program(dice, own_dice, flavour):
+    """`dice` picks what siblings share, and `own_dice` the rest."""
     size, width = dice.pick({"sparse": SPARSE_SHAPES, "nested": NESTED_SHAPES}.get(flavour, SHAPES))
     declarations = _declarations(dice, size, width)
     is_nested, is_plain = flavour == "nested", flavour == "plain"
@@ -72,19 +75,21 @@ def _program(dice, flavour):
     arrays = {name: ArraySpec(name, **keywords) for name, keywords in declarations.items()}
     templates = "ab" if not is_plain and dice.chance(25) else ""
     passed = [name for name, spec in arrays.items() if spec.held in ARGUMENTS or name in templates]
-    frozen = None if is_plain else dice.weighted((6, None), (3, "step"), (1, "tape"))
-    reads = not (is_plain or is_nested or frozen) and dice.chance(50)
+    may_return = not (is_plain or is_nested) and dice.chance(25)
 
     funcs = {"f": func(dice, "f")} if dice.chance(25) else {}
-    count = dice.weighted((11, 1), (7, 2), (0 if is_nested else 2, 3))
+    count = dice.weighted((8, 1), (9, 2), (0 if is_nested else 3, 3))
     shares = (dice.between(2, 4), dice.between(1, 2), 1)[:count] if count > 1 else (dice.between(2, 6 - 2 * is_nested),)
     visible = {name: spec for name, spec in arrays.items() if not (is_nested and name == "loss")}
     kernels = [
-        kernel(dice, f"kernel{number}", visible, passed, tuple(funcs), size, share, reads)
+        kernel(dice, f"kernel{number}", visible, passed, tuple(funcs), size, share, may_return)
         for number, share in enumerate(shares)
     ]
     body = [line for made in kernels for line in (*made.lines, "")]
     used = {name: arrays[name] for name in mentioned(arrays, ["loss a b energy", *body])}
+    dice, may_freeze = own_dice, not (is_plain or any(made.returns for made in kernels))
+    frozen = dice.weighted((6, None), (3, "step"), (1, "tape")) if may_freeze else None
+    reads = not (is_plain or is_nested or frozen) and dice.chance(50)
     writer = StepWriter(dice, used, size, is_frozen=bool(frozen), reads=reads)
     helpers, step = nested_step(writer, kernels) if is_nested else ([], writer.step(kernels))
     for name in writer.deactivated:

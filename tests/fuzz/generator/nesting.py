@@ -24,10 +24,9 @@ def nested_step(writer, kernels):
     dice, arrays = writer.dice, writer.arrays
 
     is_bare = dice.chance(30)
+    clears = is_bare or dice.chance(50)  # A gradient that a bare call leaves alone would seed the outer Tape.
 
     def descend(x, entry):
-        """A gradient that the bare call does not touch would stay, as a seed of the outer Tape."""
-        clears = is_bare or dice.chance(50)
         return [f"{x}[I]{entry} -= 0.25 * ti.sin({x}.grad[I]{entry})", *[f"{x}.grad[I] *= 0.0"] * clears]
 
     score, call_score = scorer("score", "loss", arrays)

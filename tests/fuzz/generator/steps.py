@@ -45,7 +45,7 @@ class StepWriter:
         self._used.update(mentioned(self.arrays, kernel.lines), given.values())
         self._covered.update(given.get(name, name) for name in kernel.covered if is_certain)
         call = f"{kernel.name}({', '.join([str(n), h, *given.values()])})"
-        return f"r = 0.5 * r + 0.125 * {call}" if kernel.returns and dice.chance(80) else call
+        return f"r = 0.5 * r + 0.125 * {call}" if kernel.returns and self._reads and dice.chance(80) else call
 
     def _arrays_for(self, kernel):
         """Two arrays that are alike may change places, or one may be passed for both."""
