@@ -375,3 +375,20 @@ def test_a_value_written_over_a_zero_that_was_read_survives_the_backward_pass():
         keep()
     assert grid[5] == VALUES[3]
     close(x.grad.to_numpy(), np.ones(6))
+
+
+@pytest.mark.parametrize("tree", ["bitmasked", "pointer to dense"])
+def test_a_float_that_python_reads_from_an_inactive_cell_is_not_visited_by_earlier_loops(tree):
+    grid, weight, loss = placed(TREES[tree]()), filled(2.0), scalar()
+    grid[0, 0] = 3.0
+
+    @ti.kernel
+    def score():
+        for i, j in grid:
+            loss[None] += weight[None] * (grid[i, j] + 1)
+
+    with ti.ad.Tape(loss):
+        score()
+        loss[None] += 5 * grid[7, 7]
+    active = 1 if tree == "bitmasked" else 4
+    assert (weight.grad[None], grid.grad[0, 0], grid.grad[7, 7]) == (3 + active, 2, 5)

@@ -11,14 +11,14 @@ import ctypes
 import enum
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import taichi as ti
 
 from ti_adstack.host import copies, direct_copies, fields
-from ti_adstack.host.sparse_cells import Level, cell_of, element, is_active, level_of, store
-from ti_adstack.host.storage import Int, Static, in_kernels, launcher
+from ti_adstack.host.sparse_cells import Level, cell_of, element, has_memory, is_active, level_of, store
+from ti_adstack.host.storage import Axes, Int, Static, in_kernels, launcher, per_axis
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.ir.types import F16
 from ti_adstack.memory.stores import Saved
@@ -71,6 +71,11 @@ class Annex:
     def _flag_on_host(self) -> ctypes.c_int32:
         return ctypes.c_int32.from_address(self.is_used.handle.address)
 
+    def change_element(self, gradient: Buffer, index: Sequence[int], addend: float, takes: bool) -> float:
+        """Does for one element what an adjoint would. `index` counts from zero. Returns the gradient that it had."""
+        own, leaf = next(pair for pair in self._pairs if pair[1].id == gradient.handle.snode.id)
+        return _change_element(own, leaf, self._flag, per_axis(index), addend, takes)
+
     def hand_over(self) -> None:
         self._move(Move.TAKE | Move.GIVE)
 
@@ -120,7 +125,7 @@ def _hidden(field: Any, name: str) -> Buffer:
 _annexes: weakref.WeakKeyDictionary[fields.Catalogue, dict[Buffer, Annex]] = weakref.WeakKeyDictionary()
 
 
-def annexed(gradient: Buffer) -> Annexed | None:
+def annex_of(gradient: Buffer) -> Annex | None:
     """None if its tree holds nothing but gradients, so that no loop of the forward pass goes over it."""
     annexes, structure = _annexes.setdefault(fields.catalogue(), {}), gradient.structure
     assert structure
@@ -129,7 +134,12 @@ def annexed(gradient: Buffer) -> Annexed | None:
         if all(fields.is_gradient(leaf.node) for leaf in leaves):
             return None
         annexes[structure] = Annex(structure)
-    return Annexed(annexes[structure].buffers[gradient.handle.snode.id], annexes[structure].is_used)
+    return annexes[structure]
+
+
+def annexed(gradient: Buffer) -> Annexed | None:
+    annex = annex_of(gradient)
+    return Annexed(annex.buffers[gradient.handle.snode.id], annex.is_used) if annex else None
 
 
 def _in_use() -> list[Annex]:
@@ -219,6 +229,25 @@ def _move(pairs: Static, takes: Static, gives: Static, only_to_active: Static):
                 if field[index] != 0 and (not only_to_active or is_active(leaf, cell_of(leaf, index))):
                     store(element(leaf, cell_of(leaf, index)), field[index])
                     field[index] = 0
+
+
+@launcher
+def _change_element(own: Static, leaf: Static, flag: Static, at: Axes, addend: ti.f64, takes: Static) -> ti.f64:
+    """A bitmasked cell that was deactivated keeps its gradient, for the write that filled it."""
+    for mask in ti.static(leaf.masks):
+        ti.no_activate(mask.snode)
+    index = ti.Vector([at[axis] for axis in ti.static(range(len(leaf.axes)))])
+    cell, is_there = cell_of(leaf, index), has_memory(leaf, cell_of(leaf, index))
+    in_cell, in_annex = ti.f64(element(leaf, cell)), ti.f64(own[index])
+    if is_there:
+        store(element(leaf, cell), 0 if ti.static(takes) else in_cell + addend)
+    if ti.static(takes):
+        if in_annex != 0:
+            own[index] = 0
+    elif not is_active(leaf, cell):
+        store(own[index], in_annex + (0 if is_there else addend))
+        flag[None] = 1
+    return in_cell + in_annex
 
 
 @launcher

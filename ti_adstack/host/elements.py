@@ -12,7 +12,7 @@ from taichi.lang._ndarray import NdarrayHostAccessor
 from taichi.lang.field import SNodeHostAccessor
 
 from ti_adstack.errors import AdstackError
-from ti_adstack.host import fields, state
+from ti_adstack.host import annexes, fields, state
 from ti_adstack.host.patches import Patches
 from ti_adstack.ir.nodes import Buffer
 
@@ -48,7 +48,26 @@ class Element(NamedTuple):
         accessors.write_float(index, gradient)
 
     def add_gradient(self, gradient: float) -> None:
-        self.set_gradient(self.gradient() + gradient)
+        """On the way down, as is `take_gradient`. Neither may activate a cell, which earlier loops would then visit."""
+        if self._change_in_tree(gradient, takes=False) is None:
+            self.set_gradient(self.gradient() + gradient)
+
+    def take_gradient(self) -> float:
+        """Leaves zero."""
+        if (taken := self._change_in_tree(0.0, takes=True)) is not None:
+            return taken
+        if gradient := self.gradient():
+            self.set_gradient(0.0)
+        return gradient
+
+    def _change_in_tree(self, addend: float, takes: bool) -> float | None:
+        """None unless the gradient has an annex."""
+        memory = self.memory
+        if not (isinstance(memory, Buffer) and memory.grad and memory.grad.container):
+            return None
+        index = [i - offset for i, offset in zip(self.indices, memory.handle.offsets, strict=False)]
+        annex = annexes.annex_of(memory.grad)
+        return annex.change_element(memory.grad, index, addend, takes) if annex else None
 
     def _gradient(self) -> tuple[Any, tuple[int, ...]]:
         """The accessors of its gradient, which SNodes and ndarrays both have, and its index there."""

@@ -215,7 +215,15 @@ def cell_of(leaf: Level, index: Any) -> Any:
 
 @in_kernels
 def is_active(leaf: Level, cell: Any) -> Any:
-    gate = next(level for level in reversed(leaf.path) if level.kind != "dense")
+    return _is_open(leaf, next(level for level in reversed(leaf.path) if level.kind != "dense"), cell)
+
+
+@in_kernels
+def has_memory(leaf: Level, cell: Any) -> Any:
+    return _is_open(leaf, leaf.owner, cell) if leaf.owner else 1
+
+
+def _is_open(leaf: Level, gate: Level, cell: Any) -> Any:
     above = cell_above(leaf, gate, cell)
     if gate.growing_axis is not None:
         return above[gate.growing_axis] < list_length(gate, above)

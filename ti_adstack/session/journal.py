@@ -243,6 +243,7 @@ class Journal:
         try:
             with status.read_afterwards(), self.python.without_leftovers(self._registry.leftovers):
                 backward()
+            self.python.end_descent()
             annexes.hand_over()
         except Exception:
             run_each(gradients.restoring() if gradients else ())

@@ -37,8 +37,7 @@ class Cuts:
 
     def take(self, position: int) -> None:
         element, _, value, _ = self.by_position[position]
-        if gradient := element.gradient():
-            element.set_gradient(0.0)
+        if gradient := element.take_gradient():
             self._taken[position] = gradient
             if value is not None:
                 value.ledger.add_gradient(value.node, gradient)

@@ -296,6 +296,9 @@ class Follower:
     def without_leftovers(self, leftovers: Leftovers) -> contextlib.AbstractContextManager:
         return leftovers.set_aside(self._written, keeps_gradients=not self._host_tape.clear_gradients)
 
-    def after_descent(self) -> None:
+    def end_descent(self) -> None:
+        """For the floats that Python read before the first step."""
         self._unwind(0)
+
+    def after_descent(self) -> None:
         self._cuts.give_back(self._tape.steps, self._warn)
