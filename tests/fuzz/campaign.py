@@ -78,7 +78,7 @@ def run_random(checker, arguments):
         for mode, number in mixed(arguments.mode):
             if checked >= arguments.count:
                 break
-            setting = arguments.setting or MODES[mode].setting_of(number)
+            setting = arguments.setting or MODES[mode].setting_of(seed, number)
             identity = {"commit": commit, "mode": mode, "seed": seed, "number": number, "setting": setting}
             if not (row := done.get(tuple(identity.values()))):
                 case, began = Case.numbered(mode, seed, number, setting), checker.cpu_seconds

@@ -18,7 +18,7 @@ class Case(NamedTuple):
 
     @staticmethod
     def numbered(mode, seed, number, setting=None):
-        setting = setting or MODES[mode].setting_of(number)
+        setting = setting or MODES[mode].setting_of(seed, number)
         return Case(mode, setting, MODES[mode].program(seed, number, setting))
 
     @staticmethod

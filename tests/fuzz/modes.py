@@ -26,8 +26,9 @@ class Mode:
     def knows(self, setting):
         return setting in self.settings or (setting == STOCK and self.check is gradients.check)
 
-    def setting_of(self, number):
-        return self.settings[number // self.streak % len(self.settings)]
+    def setting_of(self, seed, number):
+        """Short runs with different seeds begin at different settings."""
+        return self.settings[(7 * seed + number // self.streak) % len(self.settings)]
 
 
 def _generated(flavour, seed, number, setting):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..case import State
+from ..case import BLOCK, State
 from . import number
 from .number import Discard, Number
 
@@ -149,6 +149,10 @@ class SparseArray(Array):
         return self
 
     def deactivate_all(self):
-        self.active[...] = False
+        """It is a loop over active blocks, so the others are left as they are."""
         if self.spec.held != "bitmasked":
-            self.cells = dict.fromkeys(self.cells, 0.0)
+            blocks = {tuple(i // BLOCK for i in index) for index in np.argwhere(self.active).tolist()}
+            for index in self.cells:
+                if self.spec.held == "dynamic" or tuple(i // BLOCK for i in index[: self.active.ndim]) in blocks:
+                    self.cells[index] = 0.0
+        self.active[...] = False
