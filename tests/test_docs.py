@@ -148,7 +148,7 @@ def walk_through(kernel):
     """The plan and the listings of the kernel on the architecture page."""
     ti_adstack.install()
     kernel.grad(100)
-    [usage] = dispatcher.log.kernels.values()
+    [usage] = dispatcher.metrics.kernels.values()
     model, derivative = usage.case.model, usage.sizing.derivative
     stacks = {loop: Stack(capacity) for loop, capacity in derivative.capacities.items()}
     adjoint = differentiate(derivative.program, derivative.activity, derivative.plans, stacks)

@@ -90,7 +90,7 @@ def test_a_deterministic_scatter_has_every_thread_and_is_exact(start_gpu, dtype)
         gradients.append(x.grad.to_numpy())
     assert_array_equal(*gradients)
     assert_allclose(gradients[0], [math.fsum(terms[cells == k]) for k in range(900)], rtol=4 * np.finfo(dtype).eps)
-    run = list(dispatcher.log.kernels.values())[-1].sizing.run
+    run = list(dispatcher.metrics.kernels.values())[-1].sizing.run
     assert [run.numbers[workers] for workers in run.variant.runnable.scheduler.workers.values()] == [
         min(4000, device.threads)
     ]

@@ -44,7 +44,7 @@ def test_a_frozen_simulation_keeps_to_its_budget_and_reuses_its_commands(start):
     expected = problem.product(step=2e-5)
     for _ in range(5):
         close(problem.by_hvp(), expected)
-    last = dispatcher.log.tapes[-1]
+    last = dispatcher.metrics.tapes[-1]
     assert last.is_frozen and last.is_repeat
     assert last.statistics.checkpoints and last.statistics.peak_bytes <= 12_000
 

@@ -58,7 +58,7 @@ def test_a_long_simulation_keeps_to_the_budget(start):
         result = function(x, k, 200)
         torch.autograd.grad(result.sum(), x, retain_graph=True)
         assert_same_gradients(result, twin(x, k, 200), (x, k))
-        statistics = dispatcher.log.tapes[-1].statistics
+        statistics = dispatcher.metrics.tapes[-1].statistics
         assert statistics.checkpoints and statistics.peak_bytes <= 2**16 < 200 * x.nbytes
 
 

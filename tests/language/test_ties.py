@@ -57,7 +57,7 @@ class ZBuffer:
 
 
 def recorded_bytes():
-    return sum(dispatcher.log.tapes[-1].statistics.saved.values())
+    return sum(dispatcher.metrics.tapes[-1].statistics.saved.values())
 
 
 @pytest.mark.parametrize(("test", "nearest_has_gradient"), [*((test, False) for test in TESTS), ("equal", True)])

@@ -329,7 +329,7 @@ def test_views_of_one_array_are_one_store_and_later_rounds_repeat_the_first(inst
             table[:] = -1
         assert_allclose(x.grad.to_numpy(), 2 * X * (3 * (np.arange(1, 6) + shift + 1) + 30))
         assert (table == -1).all()
-    assert dispatcher.log.tapes[-1].is_repeat
+    assert dispatcher.metrics.tapes[-1].is_repeat
 
 
 def test_later_rounds_repeat_launches_whose_small_arrays_are_new_each_time(installed):
@@ -340,7 +340,7 @@ def test_later_rounds_repeat_launches_whose_small_arrays_are_new_each_time(insta
             for w in kept[-6:]:
                 couple_array(x, w, loss)
         assert_allclose(x.grad.to_numpy(), 2 * X * sum(kept[-6:]))
-    assert dispatcher.log.tapes[-1].is_repeat
+    assert dispatcher.metrics.tapes[-1].is_repeat
 
 
 def test_a_launch_keeps_no_numpy_array_alive(installed):

@@ -48,7 +48,7 @@ def test_rounds_that_repeat_and_rounds_that_differ(in_f64, budget):
                 bend(rate)
             block(count)
         assert_allclose(x.grad.to_numpy(), complex_step(lambda x, r=rates, c=count: twin(x, r, c), X))
-        repeats.append(dispatcher.log.tapes[-1].is_repeat)
+        repeats.append(dispatcher.metrics.tapes[-1].is_repeat)
     assert backward_calls == list(range(len(rounds)))
     assert [repeats[k] for k in (0, 3, 4, 7, 8, 9)] == [False, True, False, True, False, False]
 

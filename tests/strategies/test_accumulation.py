@@ -19,7 +19,7 @@ def filled(values, needs_grad=True):
 
 
 def last_variant():
-    return list(dispatcher.log.kernels.values())[-1].sizing.run.variant
+    return list(dispatcher.metrics.kernels.values())[-1].sizing.run.variant
 
 
 def atomics():

@@ -110,9 +110,9 @@ def _converter(type: Type) -> Callable[[Any], Any]:
 def as_it_is_now(value: Any) -> Any:
     """A copy of a vector, a matrix or a struct, which Python may go on to change after passing it."""
     if isinstance(value, ti.Struct):
-        twin = copy.copy(value)
-        twin._Struct__entries = {name: as_it_is_now(member) for name, member in value.items}
-        return twin
+        duplicate = copy.copy(value)
+        duplicate._Struct__entries = {name: as_it_is_now(member) for name, member in value.items}
+        return duplicate
     return ti.Matrix(value.to_numpy()) if isinstance(value, ti.Matrix) else value
 
 

@@ -103,7 +103,7 @@ def give_gradient(array: Any) -> None:
 
 # Builders
 #
-# A kernel that takes a builder has a twin that takes an ndarray in its place, with a row (i, j, value) for each `+=`.
+# A kernel that takes a builder has a variant with an ndarray in its place: a row (i, j, value) for each `+=`.
 
 
 def has_builder(args: tuple) -> bool:
@@ -113,20 +113,20 @@ def has_builder(args: tuple) -> bool:
     return any(isinstance(value, ti.linalg.SparseMatrixBuilder) for value in args)
 
 
-def twin_of(kernel: Any) -> Any:
-    if not hasattr(kernel, "adstack_twin"):
+def with_triplets(kernel: Any) -> Any:
+    if not hasattr(kernel, "adstack_variant"):
         function = _copy_of(kernel.func)
         declared = [(argument.name, argument.annotation) for argument in kernel.arguments]
         function.adstack_builders = [name for name, kind in declared if isinstance(kind, type(Builder))]
         function.__annotations__ = kernel.func.__annotations__ | dict.fromkeys(function.adstack_builders, _TRIPLETS)
-        twin = kernel.adstack_twin = Kernel(function, AutodiffMode.NONE, _classkernel=kernel.classkernel)
-        twin.grad = Kernel(function, AutodiffMode.REVERSE, _classkernel=kernel.classkernel)
-        twin.adstack_options = getattr(kernel, "adstack_options", {})
-    return kernel.adstack_twin
+        variant = kernel.adstack_variant = Kernel(function, AutodiffMode.NONE, _classkernel=kernel.classkernel)
+        variant.grad = Kernel(function, AutodiffMode.REVERSE, _classkernel=kernel.classkernel)
+        variant.adstack_options = getattr(kernel, "adstack_options", {})
+    return kernel.adstack_variant
 
 
 def counters() -> Any:
-    """The field that counts the rows which a twin has written, for each of its builders."""
+    """The field that counts the rows which a variant has written, for each of its builders."""
     return _own_field(ti.i32, (_MOST_BUILDERS, 1, 1, 1))  # in a shape that no solver's vectors have
 
 

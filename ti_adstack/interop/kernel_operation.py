@@ -221,7 +221,7 @@ class KernelOperation:
             scalars.clear()
             scalars.seed(self._seeds_of_returned(cotangents[len(signature.written) :]))
         kept.constants.around(adjoint) if kept and kept.constants else adjoint()
-        dispatcher.log.launches[signature.instance] += 1
+        dispatcher.metrics.launches[signature.instance] += 1
         if scalars:
             found = {n: np.zeros(layouts[n][0]) for n, _ in signature.sources}
             for (n, element), value in zip(signature.sources, scalars.take(), strict=True):
@@ -357,5 +357,5 @@ def _flattened(value: Any) -> list:
     return np.ravel(value.to_numpy()).tolist() if hasattr(value, "to_numpy") else [value]
 
 
-def _note(usage: AdjointStats) -> None:
-    dispatcher.log.note(usage)
+def _note(stats: AdjointStats) -> None:
+    dispatcher.metrics.note_adjoint(stats)

@@ -1,5 +1,6 @@
 """The command of a launch's adjoint. All that can be refused is refused before it is made."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -63,9 +64,9 @@ class Backward:
         with launch.instance.analysing():
             self.sizing, self.counts_trips = _sized(case, self.derivative, budget)
             if may_have_log and not self.counts_trips and may_restore(launch, forward):
-                twin = self.derivative.restoring(case.resolution.on_entry)
-                self.sizing, _ = _sized(case, twin, budget)
-                self.restorer = Restorer(launch, forward, twin.restorings[self.sizing.run.variant.runnable])
+                restoring = self.derivative.restoring(case.resolution.on_entry)
+                self.sizing, _ = _sized(case, restoring, budget)
+                self.restorer = Restorer(launch, forward, restoring.restorings[self.sizing.run.variant.runnable])
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     @staticmethod
@@ -91,7 +92,7 @@ class Backward:
             self._plain[is_under_tape] = self._command(recorded, is_under_tape, note)
         return self._plain[is_under_tape]
 
-    def usage(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> AdjointStats:
+    def stats(self, sized: Sizing | None, recorded: Recorded = NOTHING) -> AdjointStats:
         launch, stack_bytes = self.launch, sized.total if sized else self.stack_bytes
         numbers = launch.bindings
         if launch.arrays or launch.scalars:
@@ -101,23 +102,34 @@ class Backward:
     def _command(self, recorded: Recorded, is_under_tape: bool, note: NoteStats, slabs: dict | None = None) -> Command:
         clock = self.launch.instance.backward_clock
         if not self.counts_trips:
-            note(self.usage(self.sizing, recorded))
+            note(self.stats(self.sizing, recorded))
         if not self.sizing:
             return timed(self._run_native, clock) if self._native else nothing
         bindings = {**self.launch.with_gradients(), **recorded.seeds, **recorded.bindings}
         bindings[FOLLOWS_STALE_READS] = int(is_under_tape)
         if self.restorer:
             bindings |= self.restorer.idle | (slabs or {})
+        return self.bound(bindings, recorded, note)
+
+    def bound(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> Command:
+        """The command of our own adjoint, given all its bindings."""
+        assert self.sizing
         if self.counts_trips:
             return functools.partial(self._count_and_run, bindings, recorded, note)
-        return self.sizing.run.command(bindings, clock)[0]
+        return self.sizing.run.command(bindings, self.launch.instance.backward_clock)[0]
+
+    def for_launch(self, launch: Launch) -> "Backward":
+        """The same adjoint with none of its commands, for a launch that differs only in its arrays."""
+        other = copy.copy(self)
+        other.launch, other._plain = launch, {}
+        return other
 
     def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> None:
         """Counts the trips that depend on data, sizes the stacks for them, and runs the adjoint."""
         assert self.sizing
         sized = sizing.from_counts(self.sizing, self.launch.case.numbers, bindings, self._budget)
         self._require_fit(sized)
-        note(self.usage(sized, recorded))
+        note(self.stats(sized, recorded))
         sized.run.command(bindings, self.launch.instance.backward_clock)[0]()
 
     def _require_fit(self, sized: Sizing) -> None:

@@ -18,18 +18,18 @@ def derive(launch: Launch, instance: DerivedInstance) -> Launch:
     if instance in launch.derived:
         return launch.derived[instance]
     model = instance.model(launch.arrays, False)
-    twin = copy.copy(launch)
-    twin.instance, twin.is_replayed, twin.derived, twin.untaped = instance, False, {}, None
-    twin.case = model.case(launch.bindings)
+    other = copy.copy(launch)
+    other.instance, other.is_replayed, other.derived, other.untaped = instance, False, {}, None
+    other.case = model.case(launch.bindings)
     if launch.arrays:
         homes = instance.views.homes
         used = [part for buffer in model.touched if buffer.space is Space.ARRAY for part in (buffer, buffer.grad)]
         wanted = [buffer for buffer in used if buffer and buffer not in launch.arrays]
         found = {b: array_at(launch, homes.get(b, Home(b)), instance.views) for b in wanted}
-        twin.arrays = launch.arrays | {buffer: array for buffer, array in found.items() if array}
-        twin.bindings = launch.bindings | {buffer: array.span for buffer, array in twin.arrays.items()}
-    launch.derived[instance] = twin
-    return twin
+        other.arrays = launch.arrays | {buffer: array for buffer, array in found.items() if array}
+        other.bindings = launch.bindings | {buffer: array.span for buffer, array in other.arrays.items()}
+    launch.derived[instance] = other
+    return other
 
 
 def array_at(launch: Launch, home: Home, views: Views) -> Array | None:

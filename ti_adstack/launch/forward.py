@@ -85,7 +85,7 @@ class Forward:
         self, launch: Launch, parts: Sequence[Part], heap: Heap | None
     ) -> tuple["RecordingForward", list[Copy]]:
         """As `saving`, for a pass that draws or records."""
-        runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
+        runnable, numbers, bindings, copies = self.prepared(launch, parts, heap)
         return RecordingForward(launch, self, runnable, bindings, numbers), copies
 
     def _command(
@@ -95,7 +95,7 @@ class Forward:
         # Taichi's checks would take a replay for an overwrite.
         if self.choice.is_ours or (is_replay and instance.is_validated):
             try:
-                runnable, numbers, bindings, copies = self._prepared(launch, parts, heap)
+                runnable, numbers, bindings, copies = self.prepared(launch, parts, heap)
                 return self.bound(launch, runnable, numbers, bindings | {FIRST_RUN: int(not is_replay)})[0], copies
             except AdstackError as error:
                 if instance.is_derived or instance.takes_derivatives:
@@ -106,7 +106,7 @@ class Forward:
         copies = self.log_plan(launch, parts).allocate(heap, False)[1] if heap else []
         return timed(run, instance.forward_clock), copies
 
-    def _prepared(
+    def prepared(
         self, launch: Launch, parts: Sequence[Part], heap: Heap | None
     ) -> tuple[Runnable, dict, dict, list[Copy]]:
         """The program, the numbers that decide its schedule, all its bindings, and the copies."""

@@ -22,7 +22,7 @@ def can_be_template(forward: Forward) -> bool:
 
 class ForwardTemplate:
     def __init__(self, launch: Launch, forward: Forward) -> None:
-        runnable, numbers, bindings, _ = forward._prepared(launch, (), None)
+        runnable, numbers, bindings, _ = forward.prepared(launch, (), None)
         self._run, self._bindings = runnable.at(numbers), _without_arrays(bindings) | {FIRST_RUN: 1}
         self._scalars, self._clock = launch.scalars, launch.instance.forward_clock
         self._returned = launch.case.model.lowered.returned
@@ -38,23 +38,17 @@ class ForwardTemplate:
 
 class BackwardTemplate:
     def __init__(self, backward: Backward, note: NoteStats) -> None:
-        """For an adjoint of ours."""
-        self._backward, self._note = copy.copy(backward), note
-        self._backward._plain = {}
-        self._backward.launch = launch = copy.copy(backward.launch)
+        """`backward` must be an adjoint of ours, and not Taichi's."""
+        launch = copy.copy(backward.launch)  # which must keep no array alive
         launch.arrays, launch.stock_args, launch.derived = {}, (), {}
         launch.bindings = _without_arrays(launch.bindings)
+        self._backward, self._note = backward.for_launch(launch), note
         self.scalars, self._bindings = launch.scalars, launch.bindings | {FOLLOWS_STALE_READS: 0}
 
     def __call__(self, bindings: dict[Any, Any]) -> None:
-        backward = self._backward
-        assert backward.sizing
         if self.scalars:
             self.scalars.set_arguments(bindings)
-        if backward.counts_trips:
-            backward._count_and_run(self._bindings | bindings, NOTHING, self._note)
-        else:
-            backward.sizing.run.command(self._bindings | bindings, backward.launch.instance.backward_clock)[0]()
+        self._backward.bound(self._bindings | bindings, NOTHING, self._note)()
 
 
 def _without_arrays(bindings: dict[Any, Any]) -> dict[Any, Any]:

@@ -15,12 +15,12 @@ class _NamesOnly(Signature):
         return self._global(buffer, buffer.name, None)
 
 
-def adjoint_text(usage: AdjointStats) -> str:
-    instance = usage.instance
-    if usage.sizing is None:
-        served = "uses Taichi's own adjoint" if usage.case.model.activity.ops else "has no gradient to compute"
+def adjoint_text(stats: AdjointStats) -> str:
+    instance = stats.instance
+    if stats.sizing is None:
+        served = "uses Taichi's own adjoint" if stats.case.model.activity.ops else "has no gradient to compute"
         return f"# `{instance.name}` {served}, so nothing was generated.\n"
-    variant = usage.sizing.run.variant
+    variant = stats.sizing.run.variant
     writer = KernelWriter(
         variant.program, StackLayout(variant.program, instance.device), instance.options.deterministic
     )

@@ -11,45 +11,48 @@ from ti_adstack.launch.choice import Choice
 from ti_adstack.reporting import facts, hints, sources
 from ti_adstack.reporting.inspection import Inspection
 from ti_adstack.reporting.loops import Loops, native_reason, overflows_default
-from ti_adstack.session.log import Log, Round
+from ti_adstack.session.metrics import Metrics, Round
 
 
 def describe_program(inspections: Sequence[Inspection]) -> list[facts.Kernel]:
     """Describes kernels that ran together, so that a field which none of them reads is known to be only an output."""
-    read = {buffer for found in inspections for buffer in hints.passed_on(found.usage.case.model.program)}
+    read = {buffer for found in inspections for buffer in hints.passed_on(found.stats.case.model.program)}
     return [describe_kernel(inspection, read) for inspection in inspections]
 
 
 def describe_kernel(inspection: Inspection, read: set[Buffer] | None = None) -> facts.Kernel:
-    usage, loops = inspection.usage, Loops(inspection)
-    where, described, native_size = usage.instance.where, loops.describe(), loops.native_stack_size
-    backend, backend_reason = _backend(usage)
+    stats, loops = inspection.stats, Loops(inspection)
+    where, described, native_size = stats.instance.where, loops.describe(), loops.native_stack_size
+    backend, backend_reason = _backend(stats)
     return facts.Kernel(
-        name=usage.instance.name,
+        name=stats.instance.name,
         file=where.file,
         line=where.line,
         source=sources.function_text(where),
         launches=inspection.launches,
-        forward=_compiler(usage.choice),
-        forward_reason=usage.choice.reason,
-        forward_seconds=_mean_seconds(usage, usage.instance.forward_clock),
-        backward_seconds=_mean_seconds(usage, usage.instance.backward_clock),
+        forward=_compiler(stats.choice),
+        forward_reason=stats.choice.reason,
+        forward_seconds=_mean_seconds(stats, stats.instance.forward_clock),
+        backward_seconds=_mean_seconds(stats, stats.instance.backward_clock),
         backend=backend,
         backend_reason=backend_reason,
-        stack_bytes=usage.stack_bytes if inspection.knows_stack_bytes else None,
-        stack_bytes_per_thread=_per_thread(usage, described) if inspection.knows_stack_bytes else None,
-        recorded_bytes=usage.record_bytes if inspection.knows_record_bytes else None,
+        stack_bytes=stats.stack_bytes if inspection.knows_stack_bytes else None,
+        stack_bytes_per_thread=_per_thread(stats, described) if inspection.knows_stack_bytes else None,
+        recorded_bytes=stats.record_bytes if inspection.knows_record_bytes else None,
         native_ad_stack_size=native_size,
         native_default_overflows=overflows_default(native_size),
         loops=described,
-        hints=hints.hints_for(usage, read),
+        hints=hints.hints_for(stats, read),
     )
 
 
-def describe_others(log: Log) -> list[facts.OtherKernel]:
-    differentiated = {(instance.name, instance.where) for instance in log.kernels}
-    others = sorted((key for key in log.choices if key not in differentiated), key=lambda key: key[1])
-    return [facts.OtherKernel(key[0], *key[1], _compiler(log.choices[key]), log.choices[key].reason) for key in others]
+def describe_others(metrics: Metrics) -> list[facts.OtherKernel]:
+    differentiated = {(instance.name, instance.where) for instance in metrics.kernels}
+    others = sorted((key for key in metrics.choices if key not in differentiated), key=lambda key: key[1])
+    return [
+        facts.OtherKernel(key[0], *key[1], _compiler(metrics.choices[key]), metrics.choices[key].reason)
+        for key in others
+    ]
 
 
 def describe_tape(summary: Round) -> facts.Tape:
@@ -82,25 +85,25 @@ def _compiler(choice: Choice) -> facts.Compiler:
     return "ti_adstack" if choice.is_ours else "taichi"
 
 
-def _mean_seconds(usage: AdjointStats, clock: Clock) -> float | None:
+def _mean_seconds(stats: AdjointStats, clock: Clock) -> float | None:
     """The mean time of a launch. None on a GPU, which is not waited for."""
-    return clock.seconds / clock.runs if clock.runs and usage.instance.device.is_cpu else None
+    return clock.seconds / clock.runs if clock.runs and stats.instance.device.is_cpu else None
 
 
-def _backend(usage: AdjointStats) -> tuple[str | None, str | None]:
-    model = usage.case.model
-    if usage.sizing:
-        runnable = usage.sizing.run.variant.runnable
+def _backend(stats: AdjointStats) -> tuple[str | None, str | None]:
+    model = stats.case.model
+    if stats.sizing:
+        runnable = stats.sizing.run.variant.runnable
         return runnable.backend, runnable.backend_reason
     if model.activity.ops:
         return "taichi", f"Taichi's own adjoint, since {native_reason(model.foreign)}"
     return None, "there is no gradient to compute"
 
 
-def _per_thread(usage: AdjointStats, loops: list[facts.Loop]) -> int:
-    if usage.sizing:
+def _per_thread(stats: AdjointStats, loops: list[facts.Loop]) -> int:
+    if stats.sizing:
         return sum(loop.stack_bytes_per_thread or 0 for loop in loops)
-    return usage.stack_bytes // usage.instance.device.threads
+    return stats.stack_bytes // stats.instance.device.threads
 
 
 def _file_and_line(where: Location | None) -> tuple[str | None, int | None]:

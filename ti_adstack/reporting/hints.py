@@ -11,14 +11,14 @@ from ti_adstack.passes.analysis import flow
 from ti_adstack.passes.analysis.activity import differentiable_sources
 from ti_adstack.reporting.facts import Hint
 from ti_adstack.reporting.sources import whole_name
-from ti_adstack.session.log import Round
+from ti_adstack.session.metrics import Round
 
 _LAUNCHES_WORTH_FREEZING, _SHARE_WORTH_FREEZING = 50, 0.3
 
 
-def hints_for(usage: AdjointStats, read: set[Buffer] | None) -> list[Hint]:
+def hints_for(stats: AdjointStats, read: set[Buffer] | None) -> list[Hint]:
     """`read` holds the fields whose values some kernel passes on; None if the other kernels are not known."""
-    found = [*_no_gradient(usage), *_cut_paths(usage, read), *_warnings(usage), *_atomics(usage)]
+    found = [*_no_gradient(stats), *_cut_paths(stats, read), *_warnings(stats), *_atomics(stats)]
     return list(dict.fromkeys(found))
 
 
@@ -39,8 +39,8 @@ def passed_on(program: Program) -> set[Buffer]:
     return {op.buffer for op in _loads(feeding)} | {op.buffer for op in writes if op.args[-1] in forwarded}
 
 
-def _no_gradient(usage: AdjointStats) -> Iterator[Hint]:
-    activity = usage.case.model.activity
+def _no_gradient(stats: AdjointStats) -> Iterator[Hint]:
+    activity = stats.case.model.activity
     inputs = sorted({_name(op) for op in _loads(activity.useful) if not op.buffer.grad})
     # A kernel that only clears fields has a gradient's work to do, and nothing to fix.
     if not activity.values and (inputs or not activity.ops):
@@ -49,11 +49,11 @@ def _no_gradient(usage: AdjointStats) -> Iterator[Hint]:
             if inputs
             else "nothing that it writes to a field with needs_grad depends on another such field"
         )
-        yield Hint("no_gradient", *usage.instance.where, f"No gradient flows through this kernel: {cause}.")
+        yield Hint("no_gradient", *stats.instance.where, f"No gradient flows through this kernel: {cause}.")
 
 
-def _cut_paths(usage: AdjointStats, read: set[Buffer] | None) -> Iterator[Hint]:
-    for op in _float_writes(usage.case.model.program):
+def _cut_paths(stats: AdjointStats, read: set[Buffer] | None) -> Iterator[Hint]:
+    for op in _float_writes(stats.case.model.program):
         # An array is known only as one kernel's argument, so its readers cannot be found.
         if op.buffer.grad or (read is not None and op.buffer.space is Space.FIELD and op.buffer not in read):
             continue
@@ -63,23 +63,23 @@ def _cut_paths(usage: AdjointStats, read: set[Buffer] | None) -> Iterator[Hint]:
                 f"{_name(op)} has no needs_grad, so no gradient passes back through it to {', '.join(inputs)}. "
                 "If the loss depends on it, create it with needs_grad=True."
             )
-            yield Hint("cut_gradient", *_place(op.where, usage), message)
+            yield Hint("cut_gradient", *_place(op.where, stats), message)
 
 
-def _warnings(usage: AdjointStats) -> Iterator[Hint]:
-    for reason, where in usage.instance.warn.given:
-        yield Hint("warning", *_place(where, usage), reason[:1].upper() + reason[1:])
+def _warnings(stats: AdjointStats) -> Iterator[Hint]:
+    for reason, where in stats.instance.warn.given:
+        yield Hint("warning", *_place(where, stats), reason[:1].upper() + reason[1:])
 
 
-def _atomics(usage: AdjointStats) -> Iterator[Hint]:
-    tasks = usage.sizing.run.variant.program.body.ops if usage.sizing else []
+def _atomics(stats: AdjointStats) -> Iterator[Hint]:
+    tasks = stats.sizing.run.variant.program.body.ops if stats.sizing else []
     first: dict[str, Op] = {}
     for op in (op for task in tasks if isinstance(task, Parallel) for op in task.nested()):
         if (isinstance(op, Atomic) or (isinstance(op, Accumulate) and not op.exclusive)) and op.buffer.is_users:
             first.setdefault(_name(op), op)
     for name, op in first.items():
         message = f"The adjoint updates {name} with atomics, since parallel iterations may share its elements."
-        yield Hint("atomic", *_place(op.where, usage), message)
+        yield Hint("atomic", *_place(op.where, stats), message)
 
 
 def _float_writes(program: Program) -> list[Op]:
@@ -96,5 +96,5 @@ def _name(op: Op) -> str:
     return f"`{whole_name(op.buffer.name)}`"
 
 
-def _place(where: Location | None, usage: AdjointStats) -> Location:
-    return where or usage.instance.where
+def _place(where: Location | None, stats: AdjointStats) -> Location:
+    return where or stats.instance.where

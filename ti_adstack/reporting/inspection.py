@@ -28,7 +28,7 @@ Axis = tuple[LoopSource, int]
 
 
 class Inspection(NamedTuple):
-    usage: AdjointStats
+    stats: AdjointStats
     launches: int
     counts: dict[Axis, int]  # the longest run of each loop that was measured
     knows_stack_bytes: bool = True
@@ -39,10 +39,13 @@ def axes_of(program: Program) -> dict[Op, Axis]:
     return {op: (source, k) for source, loop in depths.user_loops(program).items() for k, op in enumerate(loop.ops)}
 
 
-def inspect_log() -> list[Inspection]:
+def inspect_all() -> list[Inspection]:
     """Inspects every adjoint that has run. It touches nothing of Taichi's, so it serves after `ti.reset`."""
-    log = dispatcher.log
-    return [Inspection(usage, log.launches[instance], _logged_counts(usage)) for instance, usage in log.kernels.items()]
+    metrics = dispatcher.metrics
+    return [
+        Inspection(stats, metrics.launches[instance], _measured_counts(stats))
+        for instance, stats in metrics.kernels.items()
+    ]
 
 
 def inspect_call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Inspection:
@@ -58,22 +61,22 @@ def inspect_call(kernel: Any, args: tuple, keywords: dict[str, Any]) -> Inspecti
         forward = Forward(launch, is_taped=True)
         budget = launch.instance.options.budget
         backward, counts = Backward(launch, forward, budget), _count_trips(launch)
-    usage, axes = backward.usage(backward.sizing), axes_of(forward.derivative.program)
+    stats, axes = backward.stats(backward.sizing), axes_of(forward.derivative.program)
     knows_stacks = True
-    if usage.sizing and backward.counts_trips:
-        measured = {loop: counts[axes[loop]] for loop in usage.sizing.trips if axes.get(loop) in counts}
+    if stats.sizing and backward.counts_trips:
+        measured = {loop: counts[axes[loop]] for loop in stats.sizing.trips if axes.get(loop) in counts}
         knows_stacks = len(measured) == len(forward.derivative.tally.positions)
-        sized = sizing.with_counts(usage.sizing, launch.case.numbers, measured, budget)
-        usage = usage._replace(sizing=sized, stack_bytes=sized.total)
+        sized = sizing.with_counts(stats.sizing, launch.case.numbers, measured, budget)
+        stats = stats._replace(sizing=sized, stack_bytes=sized.total)
     record_bytes = _record_bytes(launch, forward.derivative, counts)
-    return Inspection(usage._replace(record_bytes=record_bytes or 0), 0, counts, knows_stacks, record_bytes is not None)
+    return Inspection(stats._replace(record_bytes=record_bytes or 0), 0, counts, knows_stacks, record_bytes is not None)
 
 
-def _logged_counts(usage: AdjointStats) -> dict[Axis, int]:
-    if not usage.sizing:
+def _measured_counts(stats: AdjointStats) -> dict[Axis, int]:
+    if not stats.sizing:
         return {}
-    axes = axes_of(usage.sizing.derivative.program)
-    return {axes[loop]: usage.sizing.trips[loop] for loop in usage.sizing.counted if loop in axes}
+    axes = axes_of(stats.sizing.derivative.program)
+    return {axes[loop]: stats.sizing.trips[loop] for loop in stats.sizing.counted if loop in axes}
 
 
 def _instance(kernel: Any, args: tuple) -> Instance:

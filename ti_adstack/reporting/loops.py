@@ -29,8 +29,8 @@ class Loops:
     """A loop of the user's is one operation, or a nest of them, in the source and again in what is differentiated."""
 
     def __init__(self, inspection: Inspection) -> None:
-        self._inspection, self._usage = inspection, inspection.usage
-        self._model = model = inspection.usage.case.model
+        self._inspection, self._usage = inspection, inspection.stats
+        self._model = model = inspection.stats.case.model
         self._written, self._axes = depths.user_loops(model.lowered.program), axes_of(model.lowered.program)
         self._most_trips = source_trips(model, self._usage.bindings)
         self._chains = depths.chain_depths(model.lowered.program, self._trips)

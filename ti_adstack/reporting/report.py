@@ -21,10 +21,10 @@ class Report:
         self,
         kernels: list[facts.Kernel],
         tapes: list[facts.Tape],
-        usages: Sequence[AdjointStats],
+        all_stats: Sequence[AdjointStats],
         others: Sequence[facts.OtherKernel] = (),
     ) -> None:
-        self._kernels, self._tapes, self._usages, self._others = kernels, tapes, usages, others
+        self._kernels, self._tapes, self._all_stats, self._others = kernels, tapes, all_stats, others
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -45,7 +45,7 @@ class Report:
         """The generated adjoints of the kernels with this name, or of all, as Taichi source that quotes the user's."""
         from ti_adstack.reporting.adjoints import adjoint_text
 
-        chosen = [usage for usage in self._usages if name in (None, usage.instance.name)]
+        chosen = [stats for stats in self._all_stats if name in (None, stats.instance.name)]
         if name is not None and not chosen:
             names = ", ".join(dict.fromkeys(kernel.name for kernel in self._kernels)) or "none"
             raise OptionError(f"This report has no kernel named {name!r}. Its kernels are: {names}.")
@@ -68,7 +68,7 @@ class Report:
         from ti_adstack.reporting import page
         from ti_adstack.reporting.adjoints import adjoint_text
 
-        adjoints = [adjoint_text(usage) for usage in self._usages]
+        adjoints = [adjoint_text(stats) for stats in self._all_stats]
         return page.render(self._kernels, self._others, self._tapes, adjoints, is_document)
 
 
@@ -79,8 +79,8 @@ def report(kernel: Any = None, /, *args: Any, **keywords: Any) -> Report:
     """
     if kernel is not None or args or keywords:
         found = inspection.inspect_call(kernel, args, keywords)
-        return Report([collect.describe_kernel(found)], [], [found.usage])
-    logged = sorted(inspection.inspect_log(), key=lambda found: found.usage.instance.where)
-    tapes = [collect.describe_tape(summary) for summary in dispatcher.log.tapes]
-    others = collect.describe_others(dispatcher.log)
-    return Report(collect.describe_program(logged), tapes, [found.usage for found in logged], others)
+        return Report([collect.describe_kernel(found)], [], [found.stats])
+    logged = sorted(inspection.inspect_all(), key=lambda found: found.stats.instance.where)
+    tapes = [collect.describe_tape(summary) for summary in dispatcher.metrics.tapes]
+    others = collect.describe_others(dispatcher.metrics)
+    return Report(collect.describe_program(logged), tapes, [found.stats for found in logged], others)

@@ -12,19 +12,19 @@ from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded
-from ti_adstack.session.log import Log
+from ti_adstack.session.metrics import Metrics
 from ti_adstack.session.registry import Registry
 from ti_adstack.session.relevance import matters_now
 
 
-def forward_command(launch: Launch, registry: Registry, log: Log) -> Command:
+def forward_command(launch: Launch, registry: Registry, metrics: Metrics) -> Command:
     """The command that runs a launch outside a Tape, and returns the kernel's result."""
     forward = Forward.of(launch, is_taped=False)
     if forward.is_recording:
-        log.note_forward(launch.instance, forward.choice)
+        metrics.note_forward(launch.instance, forward.choice)
         return functools.partial(_run_recording, launch, registry)
     command = forward.command(launch)
-    log.note_forward(launch.instance, forward.choice)
+    metrics.note_forward(launch.instance, forward.choice)
     return command if launch.instance.kernel.return_type is None else functools.partial(_returning, command, forward)
 
 
@@ -51,7 +51,7 @@ def _matters(registry: Registry, launch: Launch, buffer: Buffer) -> bool:
     return matters_now(launch, Stores(registry.device, registry.stores), buffer)
 
 
-def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_under_tape: bool) -> None:
+def run_adjoint(launch: Launch, args: tuple, registry: Registry, metrics: Metrics, is_under_tape: bool) -> None:
     """Carries out `kernel.grad()`: checks that memory is still fit for the adjoint, and runs it."""
     instance, recorded = launch.instance, NOTHING
     if launch.case.resolution.overlaps and not launch.case.model.is_native:
@@ -69,11 +69,11 @@ def run_adjoint(launch: Launch, args: tuple, registry: Registry, log: Log, is_un
         registry.leftovers.forget([array.key for array in gradients if array])
     backward = Backward.of(launch, Forward.of(launch, is_taped=False), instance.options.budget)
     backward.compile()
-    adjoint = backward.command(recorded, is_under_tape, log.note)
+    adjoint = backward.command(recorded, is_under_tape, metrics.note_adjoint)
     if (part := registry.spot_checks.spoiled(launch, call, adjoint)) and not is_told:
         registry.overwrites.warn_of_change(launch, part)
     if is_under_tape:
         adjoint()
     elif annexes.run_bare(adjoint, launch.case.model.touched, lambda: registry.events.leave_cells_alone(since=annexes)):
         registry.events.append((annexes, ()))
-    log.launches[instance] += 1
+    metrics.launches[instance] += 1

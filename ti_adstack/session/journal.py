@@ -18,7 +18,7 @@ from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Store
 from ti_adstack.options import Options
-from ti_adstack.session.log import Log, Round
+from ti_adstack.session.metrics import Metrics, Round
 from ti_adstack.session.python.follower import Follower
 from ti_adstack.session.registry import Registry
 from ti_adstack.session.steps import CallStep, LaunchStep, SolveStep, step_key
@@ -35,9 +35,9 @@ class Journal:
     """
 
     def __init__(
-        self, options: Options, registry: Registry, log: Log, where: Location | None, tape: Tape | None = None
+        self, options: Options, registry: Registry, metrics: Metrics, where: Location | None, tape: Tape | None = None
     ) -> None:
-        self._registry, self._log, self._where = registry, log, where
+        self._registry, self._metrics, self._where = registry, metrics, where
         is_hard = options.memory_budget is not None
         self.tape = tape or Tape(options.budget, is_hard, registry.scratch.allocate, registry.device.page)
         self.python = Follower(self.tape, registry.warn)
@@ -163,7 +163,7 @@ class Journal:
         touches = launch.touches(self.stores, is_differentiated)
         if launch.has_external:
             touches = touches._replace(writes=self.python.external.shadows.widened(touches.writes))
-        self.tape.record(step := LaunchStep(launch, touches, is_differentiated, key, self._registry, self._log))
+        self.tape.record(step := LaunchStep(launch, touches, is_differentiated, key, self._registry, self._metrics))
         return step
 
     # Trees that are destroyed
@@ -252,7 +252,7 @@ class Journal:
             self.is_descending = False
             annexes.empty()
             sparse_copies.clear_inactive_gradients()
-        self._log.launches.update(self._adjoints[1])
+        self._metrics.launches.update(self._adjoints[1])
         self.python.after_descent()
 
     def _call_back(self, position: int, with_records: list[LaunchStep]) -> None:

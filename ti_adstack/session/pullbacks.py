@@ -133,9 +133,9 @@ class _TapedRun:
 
     def __init__(self, options: Options, registry: Registry) -> None:
         self.tape = _RewindableTape(options.budget, options.memory_budget is not None, registry.scratch.allocate)
-        self.journal = Journal(options, registry, dispatcher.log, calling_line(), self.tape)
+        self.journal = Journal(options, registry, dispatcher.metrics, calling_line(), self.tape)
         self.journal.python.every_write_cuts = True  # the function would write the same over any other inputs
-        self.log, self.tape_bytes = dispatcher.log, 0
+        self.metrics, self.tape_bytes = dispatcher.metrics, 0
         self.steps: list[Step] = []
         self.extent: _Extent | None = None
         self.outer_gradients: list[HostStore] = []  # of the gradients that derivatives inside the function took
@@ -182,7 +182,7 @@ class Pullbacks:
         """Runs `function`, which leaves the fields as it would without us, and returns its pullback."""
         seed = functools.cache(seed)
         with self.sandbox.entered(seed):
-            while self._spares and self._spares[0].log is not dispatcher.log:
+            while self._spares and self._spares[0].metrics is not dispatcher.metrics:
                 del self._spares[0]
             recorder = self._spares.pop() if self._spares else _TapedRun(self.sandbox.options, self.sandbox.registry)
             recorder.run(function, self.inputs)
@@ -246,7 +246,7 @@ class Pullback:
                 extent.clear()
                 run_each(map(twins.clearing, self._recorder.outer_gradients))
                 backward, summary = journal.prepare()
-                dispatcher.log.tapes.append(summary)
+                dispatcher.metrics.tapes.append(summary)
                 give()
                 backward()
             take()

@@ -17,7 +17,7 @@ from ti_adstack.host.patches import Patches
 from ti_adstack.launch.launch import Launch
 from ti_adstack.options import Options
 from ti_adstack.session.journal import Journal
-from ti_adstack.session.log import Log
+from ti_adstack.session.metrics import Metrics
 from ti_adstack.session.registry import KnownLaunches, Registry
 from ti_adstack.session.scripts import Script
 
@@ -27,7 +27,7 @@ class Session(abc.ABC):
 
     def __init__(self) -> None:
         self.installed: dict[str, Any] | None = None  # the options of `install`
-        self.log = Log()
+        self.metrics = Metrics()
         self.is_on_trial = self.is_lent = False
         self._patches = Patches()
         self._registry: Registry | None = None
@@ -84,7 +84,7 @@ class Session(abc.ABC):
         self._detach_after_tape = False
         self.attach()
         if self.installed is None:
-            self.log = Log()
+            self.metrics = Metrics()
         if options != self.installed:
             self.installed = options
             self.forget_options()
@@ -95,16 +95,16 @@ class Session(abc.ABC):
 
         Every call takes Taichi's general path, where an observer can see it.
         """
-        before, was_attached = (self.installed, self.log, self.registry, self.is_on_trial), self.is_attached
+        before, was_attached = (self.installed, self.metrics, self.registry, self.is_on_trial), self.is_attached
         self.attach()
-        self.installed, self.log, self._registry, self.is_on_trial = self.installed or {}, Log(), None, True
+        self.installed, self.metrics, self._registry, self.is_on_trial = self.installed or {}, Metrics(), None, True
         self.registry.traces = before[2].traces if was_attached else {}
         try:
             yield
         finally:
             if not was_attached:
                 self.detach()
-            self.installed, self.log, self._registry, self.is_on_trial = before
+            self.installed, self.metrics, self._registry, self.is_on_trial = before
 
     @contextlib.contextmanager
     def lent_to(self, registry: Registry, options: dict[str, Any]) -> Iterator[None]:

@@ -14,7 +14,7 @@ from ti_adstack.launch.records import NOTHING
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.memory.stores import Copy, Store, restoring
-from ti_adstack.session.log import Log
+from ti_adstack.session.metrics import Metrics
 from ti_adstack.session.registry import Registry
 from ti_adstack.tape.steps import Step
 
@@ -28,10 +28,11 @@ class LaunchStep(Step):
     """A launch on a Tape, with its `Forward` and its `Backward`."""
 
     def __init__(
-        self, launch: Launch, touches: Touches, is_differentiated: bool, key: Any, registry: Registry, log: Log
+        self, launch: Launch, touches: Touches, is_differentiated: bool, key: Any, registry: Registry, metrics: Metrics
     ) -> None:
         """One that is not differentiated is in a block, or has Taichi's own adjoint."""
-        self.launch, self.is_differentiated, self._registry, self._log = launch, is_differentiated, registry, log
+        self.launch, self.is_differentiated = launch, is_differentiated
+        self._registry, self._metrics = registry, metrics
         self._forward = forward = Forward.of(launch, is_differentiated)
         # Records that follow the data differ in size from round to round.
         super().__init__(touches, key=None if forward.derivative.records.tally.positions else key)
@@ -65,7 +66,7 @@ class LaunchStep(Step):
         else:
             command, copies = forward.saving(launch, parts, heap, is_replay)
         if self.is_idle or not self.is_differentiated:
-            self._log.note_forward(launch.instance, forward.choice)
+            self._metrics.note_forward(launch.instance, forward.choice)
         return [*(copy.save for copy in copies), command], copies
 
     def _run_recording(self, recorder: RecordingForward, is_replay: bool) -> None:
@@ -109,7 +110,7 @@ class LaunchStep(Step):
             return []
         if self._forward.is_recording:
             return [functools.partial(self._run_adjoint, slabs)]
-        return [self._backward.command(NOTHING, True, self._log.note, slabs)]
+        return [self._backward.command(NOTHING, True, self._metrics.note_adjoint, slabs)]
 
     def unwind(self, early: Sequence[Copy], late: Sequence[Copy]) -> list[Command]:
         if not (self._backward and self._backward.restorer):
@@ -119,7 +120,7 @@ class LaunchStep(Step):
 
     def _run_adjoint(self, slabs: dict | None) -> None:
         assert self._backward
-        self._backward.command(self.recorded, True, self._log.note, slabs)()
+        self._backward.command(self.recorded, True, self._metrics.note_adjoint, slabs)()
         self.drop_records()
 
 

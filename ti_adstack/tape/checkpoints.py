@@ -1,7 +1,7 @@
 """Plans how to run a stretch of a Tape backwards from the snapshot at its start, in the memory that is free.
 
-A stretch whose log fits is replayed once. A longer one is cut into parts, each but the first with a snapshot of its
-own. Later parts are shorter, since the snapshots of the earlier ones are held while they run. The lengths follow the
+A stretch whose log fits is replayed once. A longer one is cut into pieces, each but the first with a snapshot of its
+own. Later pieces are shorter, since the snapshots of the earlier ones are held while they run. The lengths follow the
 binomial rule of Griewank and Walther's Revolve, with a logged stretch where that has a single step.
 """
 
@@ -16,10 +16,10 @@ from ti_adstack.tape.entries import Entry
 
 
 class Stretch(NamedTuple):
-    """Some entries, and how they are run backwards: in one logged replay, or part by part."""
+    """Some entries, and how they are run backwards: in one logged replay, or piece by piece."""
 
     entries: Sequence[Entry]
-    parts: Sequence["Stretch"]  # none if it is replayed with a log
+    pieces: Sequence["Stretch"]  # none if it is replayed with a log
     nbytes: int  # the most that it holds at once
 
 
@@ -50,21 +50,21 @@ def plan(entries: Sequence[Entry], free: int, most_passes: int) -> Stretch:
     if sum(logs) <= free or not cuts:
         return Stretch(entries, (), sum(logs))
     lengths, room = _lengths(entries, logs, free, most_passes)
-    parts, held, peak = list[Stretch](), 0, 0
+    pieces, held, peak = list[Stretch](), 0, 0
     ends = {cuts[max(bisect.bisect(cuts, end) - 1, 0)] for end in itertools.accumulate(lengths[:-1])}
     for start, end in itertools.pairwise([0, *sorted(ends), len(entries)]):
         held += snapshot_bytes(entries[start:end]) if start else 0
-        parts.append(plan(entries[start:end], room - held, most_passes))
-        peak = max(peak, held + parts[-1].nbytes)
-    return Stretch(entries, parts, peak) if peak < sum(logs) else Stretch(entries, (), sum(logs))
+        pieces.append(plan(entries[start:end], room - held, most_passes))
+        peak = max(peak, held + pieces[-1].nbytes)
+    return Stretch(entries, pieces, peak) if peak < sum(logs) else Stretch(entries, (), sum(logs))
 
 
 def starts(stretch: Stretch) -> list[int]:
-    """Where a way up should take snapshots, so that the way down follows this plan and finds its last part logged."""
-    if not stretch.parts:
+    """Where a way up should take snapshots, so that the way down follows this plan and finds its last piece logged."""
+    if not stretch.pieces:
         return [0]
-    *earlier, last = itertools.accumulate((len(part.entries) for part in stretch.parts[:-1]), initial=0)
-    return [*earlier, *(last + start for start in starts(stretch.parts[-1]))]
+    *earlier, last = itertools.accumulate((len(piece.entries) for piece in stretch.pieces[:-1]), initial=0)
+    return [*earlier, *(last + start for start in starts(stretch.pieces[-1]))]
 
 
 def _log_sizes(entries: Sequence[Entry]) -> list[int]:
@@ -73,7 +73,7 @@ def _log_sizes(entries: Sequence[Entry]) -> list[int]:
 
 
 def _lengths(entries: Sequence[Entry], logs: list[int], free: int, most_passes: int) -> tuple[list[int], int]:
-    """The lengths of two parts or more, and the memory that they assume. Logs are taken to be of average size."""
+    """The lengths of two pieces or more, and the memory that they assume. Logs are taken to be of average size."""
     count, average = len(logs), sum(logs) / len(logs) or 1
     excess = itertools.accumulate(logs, lambda so_far, size: max(so_far + size - average, 0), initial=0.0)
     snapshot = max(snapshot_bytes(entries[: max(int(free / average), count // 8, 1)]), 1)
@@ -92,11 +92,11 @@ def _lengths(entries: Sequence[Entry], logs: list[int], free: int, most_passes: 
 
 
 def _shared_out(count: int, least: list[int], most: list[int]) -> list[int]:
-    """Shares `count` entries among the parts. Each entry past a part's `least` is replayed once more."""
+    """Shares `count` entries among the pieces. Each entry past a piece's `least` is replayed once more."""
     if not least[0]:
-        # The last part is replayed least, so the first is the one to fall short.
-        parts = next(k for k, total in enumerate(itertools.accumulate(most), 1) if total >= count)
-        rest = most[1:parts] or [count // 2]
+        # The last piece is replayed least, so the first is the one to fall short.
+        pieces = next(k for k, total in enumerate(itertools.accumulate(most), 1) if total >= count)
+        rest = most[1:pieces] or [count // 2]
         return [count - sum(rest), *rest]
     lengths, excess = [], count - sum(least)
     for low, high in zip(least, most, strict=True):

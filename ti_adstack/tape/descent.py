@@ -54,7 +54,7 @@ class Descent:
         room = self._free - self._final_bytes - self._lasting_bytes
         free = room - history.output_bytes - checkpoints.snapshot_bytes(history.entries)
         stretch = checkpoints.plan(history.entries, free, self._most_passes)
-        return Forecast(checkpoints.starts(stretch), room) if stretch.parts and stretch.nbytes <= free else None
+        return Forecast(checkpoints.starts(stretch), room) if stretch.pieces and stretch.nbytes <= free else None
 
     def commands(self) -> Iterator[Command]:
         """Yields the commands of the backward pass. This uses up the history, and frees its memory on the way."""
@@ -128,7 +128,7 @@ class Descent:
 
     def _stretch(self, stretch: Stretch, start: Snapshot) -> Iterator[Command]:
         """The commands that run a stretch backwards. Memory starts as `start` holds it, before the first entry."""
-        if not stretch.parts:
+        if not stretch.pieces:
             needed = BoxSet()
             for entry in stretch.entries:
                 yield from self._replay(entry, entry.to_save(needed)[0])
@@ -136,20 +136,20 @@ class Descent:
             yield from self._unwind(stretch.entries)
             return
         snapshots = [start]
-        for earlier, part in zip(stretch.parts, stretch.parts[1:], strict=False):
+        for earlier, piece in zip(stretch.pieces, stretch.pieces[1:], strict=False):
             for entry in earlier.entries:
                 yield from self._replay(entry, ())
                 if entry.record_bytes:
                     yield entry.step.drop_records
             snapshots.append(Snapshot(self._history.heap))
-            for store, box, _ in checkpoints.written_by(part.entries).parts():
+            for store, box, _ in checkpoints.written_by(piece.entries).parts():
                 if not store.is_gradient and not store.is_destroyed:
                     yield from (copy.save for copy in snapshots[-1].extend(store, box))
         self._history.statistics.checkpoints += len(snapshots) - 1
-        for part in reversed(stretch.parts):
-            if part is not stretch.parts[-1]:
+        for piece in reversed(stretch.pieces):
+            if piece is not stretch.pieces[-1]:
                 yield from self._roll_back(snapshots[-1])
-            yield from self._stretch(part, snapshots[-1])
+            yield from self._stretch(piece, snapshots[-1])
             if snapshots[-1] is not start:
                 yield from self._roll_back(snapshots.pop())
 

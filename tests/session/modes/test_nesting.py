@@ -90,7 +90,7 @@ def test_forces_from_an_energy_when_frozen_and_checkpointed(start, how):
             simulate(how, steps)
         np.testing.assert_allclose([chain.loss[None], chain.stiffness.grad[None]], [final(2, steps), expected], 1e-6)
         assert chain.energy.grad[None] == 0
-    statistics = dispatcher.log.tapes[-1].statistics
+    statistics = dispatcher.metrics.tapes[-1].statistics
     assert statistics.checkpoints and statistics.peak_bytes <= 12_000
 
 

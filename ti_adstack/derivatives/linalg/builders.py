@@ -25,7 +25,7 @@ def fill(journal: Journal, kernel: Any, args: tuple) -> Any:
     )
     for position in range(len(builders)):
         counters[position, 0, 0, 0] = 0
-    returned = linalg.twin_of(kernel)(*(triplets.get(k, value) for k, value in enumerate(args)))
+    returned = linalg.with_triplets(kernel)(*(triplets.get(k, value) for k, value in enumerate(args)))
     for position, (k, builder) in enumerate(builders.items()):
         _hand_over(journal, builder, triplets[k], counters[position, 0, 0, 0])
     return returned

@@ -10,7 +10,7 @@ from ti_adstack.ir.ops import Accumulate, Atomic, If, Load, Loop, Parallel, Warp
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL, F32, I32
 from ti_adstack.passes.transforms.copies import BinnedRecipient, CopiedRecipient
-from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler
+from ti_adstack.passes.transforms.schedule import AdditionMode, AdditionPlan, Recipient, Scheduler
 from ti_adstack.passes.transforms.sums import ExactSum, Sum
 
 
@@ -41,7 +41,7 @@ class _SumsToMemory(Rewriter):
         return [memory.total() for memory in sums]
 
 
-def apply_schedule(scheduler: Scheduler, choices: Sequence[Choice], alone: frozenset[Op]) -> Program:
+def apply_schedule(scheduler: Scheduler, choices: Sequence[AdditionPlan], alone: frozenset[Op]) -> Program:
     """`alone` holds the loops over active cells that have one worker, which Taichi's own would not keep to."""
     return _Scheduling(scheduler, choices, alone).run(scheduler.program)
 
@@ -60,10 +60,10 @@ def _growing_lists(task: Op, recipients: Sequence[Recipient]) -> set[Buffer]:
 
 
 class _Scheduling(Rewriter):
-    def __init__(self, scheduler: Scheduler, choices: Sequence[Choice], alone: frozenset[Op]) -> None:
+    def __init__(self, scheduler: Scheduler, choices: Sequence[AdditionPlan], alone: frozenset[Op]) -> None:
         super().__init__()
         self.scheduler, self.alone, self.remaining = scheduler, alone, iter(choices)
-        self.choices: dict[Buffer, Choice] = {}
+        self.choices: dict[Buffer, AdditionPlan] = {}
         self.copies: dict[Buffer, CopiedRecipient] = {}
         self.pooled: dict[Op, list[Op]] = {}
         self.lifted: dict[Op, Value] = {}  # the terms that are on their way out of a branch
@@ -76,15 +76,19 @@ class _Scheduling(Rewriter):
         recipients = self.scheduler.recipients[op]
         chosen = {recipient: next(self.remaining) for recipient in recipients}
         self.choices = {buffer: choice for recipient, choice in chosen.items() for buffer in recipient.buffers}
-        contested = {buffer for buffer, choice in self.choices.items() if choice.mode in (Mode.ATOMIC, Mode.SPREAD)}
+        contested = {
+            buffer
+            for buffer, choice in self.choices.items()
+            if choice.mode in (AdditionMode.ATOMIC, AdditionMode.SPREAD)
+        }
         self.pooled = {a: ifs for a, ifs in self.scheduler.pooled.get(op, {}).items() if a.buffer in contested}
         self.growing = _growing_lists(op, recipients)
         copied = [
-            (BinnedRecipient if choice.mode is Mode.BINNED else CopiedRecipient)(
+            (BinnedRecipient if choice.mode is AdditionMode.BINNED else CopiedRecipient)(
                 self.b, recipient, choice, self.scheduler
             )
             for recipient, choice in chosen.items()
-            if choice.mode in (Mode.PRIVATE, Mode.SPREAD, Mode.BINNED)
+            if choice.mode in (AdditionMode.PRIVATE, AdditionMode.SPREAD, AdditionMode.BINNED)
         ]
         self.copies = {buffer: copies for copies in copied for buffer in copies.recipient.buffers}
         for copies in copied:
@@ -101,11 +105,13 @@ class _Scheduling(Rewriter):
             return recipes.loop_nest(
                 self.b, extents, [], lambda index, _: self.inline(op.body, index), Loop(), op.cells
             )
-        reach = max((choice.reach for choice in self.choices.values() if choice.mode is Mode.BANDED), default=None)
+        reach = max(
+            (choice.reach for choice in self.choices.values() if choice.mode is AdditionMode.BANDED), default=None
+        )
         like = dataclasses.replace(op, workers=self.scheduler.workers[op], reach=reach)
 
         def body(*index: Value) -> Sequence[Value]:
-            if any(copies.choice.mode is Mode.PRIVATE for copies in self.copies.values()):
+            if any(copies.choice.mode is AdditionMode.PRIVATE for copies in self.copies.values()):
                 [self.worker] = self.b.op(Worker(), [], [I32])
             return self.inline(op.body, index)
 
@@ -149,14 +155,14 @@ class _Scheduling(Rewriter):
         if copies := self.copies.get(op.buffer):
             copies.add(self.which_copy(copies), copies.offset(op.buffer, index), term)
         else:
-            is_atomic = (choice and choice.mode is Mode.ATOMIC) or op.buffer in self.growing
+            is_atomic = (choice and choice.mode is AdditionMode.ATOMIC) or op.buffer in self.growing
             b.accumulate(op.buffer, index, b.cast(term, op.args[-1].type), exclusive=not is_atomic)
 
     def which_copy(self, copies: CopiedRecipient) -> Value:
         b, task = self.b, copies.recipient.task
         if not isinstance(task, Parallel) or task in self.alone:
             return i32(0)
-        if copies.choice.mode is Mode.PRIVATE:
+        if copies.choice.mode is AdditionMode.PRIVATE:
             return self.worker
         iteration = recipes.flat_index(b, self.map(task.body.params), self.map(task.args))
         return b.mod(iteration, copies.copies.number)

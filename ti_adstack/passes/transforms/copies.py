@@ -8,14 +8,14 @@ from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.nodes import Buffer, Const, Space, Value, const, i32
 from ti_adstack.ir.ops import Parallel
 from ti_adstack.ir.types import F32, F64, I64
-from ti_adstack.passes.transforms.schedule import Choice, Mode, Recipient, Scheduler, is_scattered
+from ti_adstack.passes.transforms.schedule import AdditionMode, AdditionPlan, Recipient, Scheduler, is_scattered
 from ti_adstack.passes.transforms.sums import Bins
 
 _FEW_ELEMENTS = 256  # which a CPU clears and merges in a serial loop, since that is less to compile
 
 
 class CopiedRecipient:
-    def __init__(self, b: Builder, recipient: Recipient, choice: Choice, scheduler: Scheduler) -> None:
+    def __init__(self, b: Builder, recipient: Recipient, choice: AdditionPlan, scheduler: Scheduler) -> None:
         self.b, self.recipient, self.choice, self.copies = b, recipient, choice, recipient.copies
         self.starts, self.extents = list[Value](self.copies.starts), list[Value](self.copies.extents)
         for axis, (start, end) in recipient.fixed_spans.items():
@@ -34,7 +34,7 @@ class CopiedRecipient:
         return self._place(buffer, [self.b.sub(i, start) for i, start in zip(index, self.starts, strict=True)])
 
     def add(self, copy: Value, offset: Value, term: Value) -> None:
-        is_private = self.choice.mode is Mode.PRIVATE
+        is_private = self.choice.mode is AdditionMode.PRIVATE
         self.b.accumulate(self.memory, [copy, offset], self.b.cast(term, self.memory.type), exclusive=is_private)
 
     def clear(self) -> None:
@@ -91,7 +91,7 @@ class CopiedRecipient:
 class BinnedRecipient(CopiedRecipient):
     """Each element of a copy has bins, and only infinities and NaNs go to the element itself."""
 
-    def __init__(self, b: Builder, recipient: Recipient, choice: Choice, scheduler: Scheduler) -> None:
+    def __init__(self, b: Builder, recipient: Recipient, choice: AdditionPlan, scheduler: Scheduler) -> None:
         super().__init__(b, recipient, choice, scheduler)
         self.bins = Bins(self.memory.type)
         shape = (self.copies.number, i32(self.bins.count), self.copies.stride)

@@ -37,7 +37,7 @@ _OPERATIONS_PER_WORKER = 150_000  # fewer take less time than handing them to a 
 _OPERATIONS_PER_COPIED = 30  # to clear an element of a private copy, and to merge it on another core
 
 
-class Mode(enum.Enum):
+class AdditionMode(enum.Enum):
     OWNED = "plain adds: no other iteration touches the element"
     BANDED = "plain adds, in two passes over alternate bands of the loop"
     PRIVATE = "each worker sums into a copy of its own"
@@ -56,16 +56,16 @@ class Machine:
     deterministic: bool
 
 
-class Choice(NamedTuple):
+class AdditionPlan(NamedTuple):
     """What a compiled program depends on."""
 
-    mode: Mode
+    mode: AdditionMode
     exchanges_alone: bool
     reach: int = 0
     is_wide: bool = False  # the copies are in f64
 
 
-class Copies(NamedTuple):
+class PrivateCopies(NamedTuple):
     """The parameters that describe the private copies of a recipient."""
 
     number: Param
@@ -87,7 +87,7 @@ class _Meeting(NamedTuple):
 class _Demand(NamedTuple):
     """What one launch asks of a recipient, whatever the number of workers."""
 
-    direct: Choice  # if it gets no copies
+    direct: AdditionPlan  # if it gets no copies
     box: Box | None = None  # that copies would cover; None if it can have none, or has no use for them
     elements: int = 0  # of one copy
     terms: int = 0
@@ -117,7 +117,9 @@ class Recipient:
         self.additions = [access for access in groups if isinstance(access.ops[0], Accumulate)]
         axes = range(len(self.buffer.shape))
         starts, extents = ([Param(I32, f"{name}{axis}") for axis in axes] for name in ("first", "extent"))
-        self.copies = Copies(Param(I32, "copies"), Param(I32, "copy_size"), starts, extents, Param(I32, "mergers"))
+        self.copies = PrivateCopies(
+            Param(I32, "copies"), Param(I32, "copy_size"), starts, extents, Param(I32, "mergers")
+        )
         self.fixed_spans: dict[int, tuple[int, int]] = {}  # of the copies, on the axes where no launch could differ
         self.fixed_spans = self._find_fixed_spans(intervals)
         if len(groups) > _MOST_GROUPS:
@@ -152,22 +154,24 @@ class Recipient:
         reach = max((m.reach or 0 for m in shared), default=0)
         has_bands = machine.runs_bands and not self.task.buffer  # active cells come in no order along an axis
         is_banded = has_bands and reach <= _WIDEST_BAND and all(m.involving(Accumulate) == 2 for m in shared)
-        mode = Mode.OWNED if not shared else Mode.BANDED if is_banded else Mode.ATOMIC
-        direct = Choice(mode, exchanges_alone, reach if mode is Mode.BANDED else 0)
+        mode = AdditionMode.OWNED if not shared else AdditionMode.BANDED if is_banded else AdditionMode.ATOMIC
+        direct = AdditionPlan(mode, exchanges_alone, reach if mode is AdditionMode.BANDED else 0)
         terms = self._terms.at(intervals)
-        if (is_alone or mode is not Mode.ATOMIC) and terms < _MANY_TERMS * self._fewest_elements:
+        if (is_alone or mode is not AdditionMode.ATOMIC) and terms < _MANY_TERMS * self._fewest_elements:
             return _Demand(direct, terms=terms)
         is_read = any(m.involving(Accumulate) == 1 for m in meetings)
         box = self._box(intervals) if self._can_copy(machine, mode) and not is_read else None
         return _Demand(direct, box, 0 if box is None else len(self.buffers) * boxes.volume(box), terms)
 
-    def _can_copy(self, machine: Machine, mode: Mode) -> bool:
+    def _can_copy(self, machine: Machine, mode: AdditionMode) -> bool:
         """Integers add up exactly, so they are copied only to spare a CPU its atomics."""
         buffer = self.buffer
         if buffer.type is F16 and buffer.is_users and not buffer.is_gradient:
             return False  # Taichi rounds such a sum after every term, which shows
         is_plain = buffer.type.bits >= 32 and (buffer.space is not Space.FIELD or buffer.layout is not None)
-        return not buffer.container and (buffer.type.is_float or (machine.is_cpu and is_plain and mode is Mode.ATOMIC))
+        return not buffer.container and (
+            buffer.type.is_float or (machine.is_cpu and is_plain and mode is AdditionMode.ATOMIC)
+        )
 
     def _box(self, intervals: Intervals) -> Box | None:
         found = [box for access in self.additions if (box := access.box(intervals)) is not None]
@@ -193,9 +197,9 @@ class Scheduler:
         self.pooled = {task: pooled_additions(task, self.intervals.affine) for task in pooling}
         self._work = {task: _Total(self._count_operations(task), self.intervals) for task in self.tasks}
 
-    def schedule(self, intervals: Intervals) -> tuple[tuple[Choice, ...], dict[Param, int]]:
+    def schedule(self, intervals: Intervals) -> tuple[tuple[AdditionPlan, ...], dict[Param, int]]:
         """A choice for each recipient in turn, and the numbers that go with them."""
-        choices: list[Choice] = []
+        choices: list[AdditionPlan] = []
         numbers: dict[Param, int] = {}
         for task in self.tasks:
             work = self._work[task].at(intervals)
@@ -208,7 +212,7 @@ class Scheduler:
                 numbers.update(self._describe(recipient.copies, demand, count, workers) if count else {})
         return tuple(choices), numbers
 
-    def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[Choice, int]:
+    def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[AdditionPlan, int]:
         """With the number of copies."""
         machine, (direct, box, elements, terms) = self.machine, demand
         if box is None:
@@ -216,25 +220,25 @@ class Scheduler:
         is_private = machine.is_cpu or machine.deterministic
         # An odd number, so that the first threads of the warps take turns at all of them.
         shared = min(_COPIES_ON_GPU, terms // elements // _MANY_TERMS) | 1
-        if machine.deterministic and not machine.is_cpu and machine.has_f64 and direct.mode is Mode.ATOMIC:
+        if machine.deterministic and not machine.is_cpu and machine.has_f64 and direct.mode is AdditionMode.ATOMIC:
             words = elements * Bins(recipient.buffer.type).count
             if words <= _LARGEST_COPIES:
-                return Choice(Mode.BINNED, direct.exchanges_alone), min(shared, _LARGEST_COPIES // words)
+                return AdditionPlan(AdditionMode.BINNED, direct.exchanges_alone), min(shared, _LARGEST_COPIES // words)
         if not is_private and terms <= _MANY_TERMS_ON_GPU * elements * (WARP if self._is_pooled(recipient) else 1):
             return direct, 0
         count = workers if is_private else shared
-        is_faster = direct.mode is Mode.ATOMIC and is_private and workers > 1
+        is_faster = direct.mode is AdditionMode.ATOMIC and is_private and workers > 1
         is_more_accurate = demand.has_many_terms and recipient.buffer.type.is_float
         if elements * count > min(_ELEMENTS_PER_ATOMIC * terms, _LARGEST_COPIES) or not (is_faster or is_more_accurate):
             return direct, 0
-        mode = Mode.PRIVATE if is_private else Mode.SPREAD
-        return Choice(mode, direct.exchanges_alone, is_wide=is_more_accurate and machine.has_f64), count
+        mode = AdditionMode.PRIVATE if is_private else AdditionMode.SPREAD
+        return AdditionPlan(mode, direct.exchanges_alone, is_wide=is_more_accurate and machine.has_f64), count
 
     def _is_pooled(self, recipient: Recipient) -> bool:
         pooled = self.pooled.get(recipient.task, {})
         return all(op in pooled for access in recipient.additions for op in access.ops)
 
-    def _describe(self, copies: Copies, demand: _Demand, count: int, workers: int) -> dict[Param, int]:
+    def _describe(self, copies: PrivateCopies, demand: _Demand, count: int, workers: int) -> dict[Param, int]:
         assert demand.box is not None
         stride = (demand.elements + 31) // 16 * 16  # no two copies share a cache line
         # Workers that clear their own copies then find them in their caches.
@@ -257,7 +261,9 @@ class Scheduler:
             if machine.is_cpu and task.in_order and iterations <= _RUN_IN_ORDER:
                 return 1
             if machine.is_cpu:
-                workers = self._workers_on_cpu(work, [d for d in demands.values() if d.direct.mode is Mode.ATOMIC])
+                workers = self._workers_on_cpu(
+                    work, [d for d in demands.values() if d.direct.mode is AdditionMode.ATOMIC]
+                )
             workers = max(min(workers, iterations), 1)
         while machine.deterministic and workers > 1 and not self._is_repeatable(task, demands, workers):
             workers //= 2
@@ -276,7 +282,11 @@ class Scheduler:
 
     def _is_repeatable(self, task: Op, demands: Mapping[Recipient, _Demand], workers: int) -> bool:
         """Whether no result depends on the order of atomics."""
-        allowed = (Mode.OWNED, Mode.BINNED, *(() if task.buffer else (Mode.BANDED, Mode.PRIVATE)))
+        allowed = (
+            AdditionMode.OWNED,
+            AdditionMode.BINNED,
+            *(() if task.buffer else (AdditionMode.BANDED, AdditionMode.PRIVATE)),
+        )
         choices = (self._choose(r, demand, workers)[0] for r, demand in demands.items() if r.buffer.type.is_float)
         return all(choice.exchanges_alone and choice.mode in allowed for choice in choices)
 

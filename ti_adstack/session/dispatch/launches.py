@@ -92,7 +92,7 @@ class LaunchHooks(TapeHooks):
 
     def untaped_command(self, launch: Launch) -> Command:
         """The command that runs a launch outside a Tape."""
-        command = launch.untaped or bare.forward_command(launch, self.registry, self.log)
+        command = launch.untaped or bare.forward_command(launch, self.registry, self.metrics)
         if launch.is_lasting:
             launch.untaped = command
         return command
@@ -105,7 +105,7 @@ class LaunchHooks(TapeHooks):
         if self.mode or self.is_inner_adjoint(launch):
             (self.mode or self.nested_mode()).run_adjoint(launch, args)
             return
-        bare.run_adjoint(launch, args, self.registry, self.log, bool(self._journal and self._journal.is_descending))
+        bare.run_adjoint(launch, args, self.registry, self.metrics, bool(self._journal and self._journal.is_descending))
 
     def run_graph(self, calls: graphs.GraphCalls, run: Callable[[], None]) -> None:
         """Runs a `ti.graph`. Where anything must see its launches, they are made one by one."""
@@ -165,13 +165,13 @@ class LaunchHooks(TapeHooks):
             choice = choose_unanalysed(instance, registry.has_gradients)
             registry.unanalysed[instance] = choice is not None
             if choice:
-                self.log.note_forward(instance, choice)
+                self.metrics.note_forward(instance, choice)
         return registry.unanalysed[instance]
 
     def _launch_unknown(self, instance: Instance, args: tuple, error: AdstackError) -> Any:
         """Has Taichi run a kernel that we cannot analyse. The error waits until a gradient is asked for."""
         runtime = instance.kernel.runtime
-        self.log.note_forward(instance, Choice(False, error.reason))
+        self.metrics.note_forward(instance, Choice(False, error.reason))
         tape, is_differentiated = runtime.target_tape, instance.is_ours and not runtime.grad_replaced
         journal = tape and self.journal_of(tape, instance if is_differentiated else None)
         if not journal:

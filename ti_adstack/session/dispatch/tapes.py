@@ -93,7 +93,7 @@ class TapeHooks(ModeSwitch, Watching):
         """
         if first and not hasattr(tape, "adstack_journal") and not hasattr(tape, "adstack_is_inner"):
             journals, where = self.registry.journals, calling_line()
-            journal = journals.pop((first, where), None) or Journal(first.options, self.registry, self.log, where)
+            journal = journals.pop((first, where), None) or Journal(first.options, self.registry, self.metrics, where)
             # The budget is for all that Tapes hold, so only the latest keeps its memory.
             for key in [
                 key for k, key in enumerate(journals) if journals[key].tape.holds_memory or k >= _MOST_JOURNALS
@@ -117,7 +117,7 @@ class TapeHooks(ModeSwitch, Watching):
         try:
             with kernels.unobserved():
                 backward, summary = journal.prepare()
-            self.log.tapes.append(summary)
+            self.metrics.tapes.append(summary)
             with hooks.backward_replaced(tape, backward):
                 evaluate()
             start, busy = getattr(tape, "adstack_start", (time.perf_counter(), commands.busy_seconds()))

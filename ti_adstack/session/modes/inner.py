@@ -21,7 +21,7 @@ from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Copy
 from ti_adstack.options import Options
-from ti_adstack.session.log import Log
+from ti_adstack.session.metrics import Metrics
 from ti_adstack.session.registry import Registry
 from ti_adstack.session.steps import LaunchStep, step_key
 from ti_adstack.tape.steps import Step
@@ -39,8 +39,8 @@ class InnerLaunch(NamedTuple):
 class InnerResources:
     """The budget and heap that a program's inner derivatives share. They get a quarter, as stacks do."""
 
-    def __init__(self, registry: Registry, log: Log, options: Options) -> None:
-        self.registry, self.log = registry, log
+    def __init__(self, registry: Registry, metrics: Metrics, options: Options) -> None:
+        self.registry, self.metrics = registry, metrics
         self.budget, self.is_hard = options.budget // 4, options.memory_budget is not None
         self.heap = Heap(registry.scratch.allocate, self.budget, registry.device.page)
         self.spare_bytes = self.budget // 4  # for Tapes that stay ready to be run again
@@ -75,7 +75,7 @@ class Rerun:
             backward()
         finally:
             tape.end()
-        shop.log.launches.update(
+        shop.metrics.launches.update(
             launch.instance for launch, is_differentiated, _ in self._launches if is_differentiated
         )
         size = statistics.peak_bytes and max(statistics.peak_bytes, chunk_bytes(tape.budget))
@@ -87,7 +87,7 @@ class Rerun:
         # The order of atomics must be the same in every run.
         launch = launch.replayed() if tape.history.segments or launch.instance.trace.may_differ_on_replay else launch
         touches = launch.touches(registry.stores, again.is_differentiated)
-        step = _Repeated(launch, touches, again.is_differentiated, key, registry, self._workshop.log)
+        step = _Repeated(launch, touches, again.is_differentiated, key, registry, self._workshop.metrics)
         step.recorded = Recorded(again.seeds, {}, {})
         tape.record(step)
 

@@ -340,12 +340,14 @@ class NestedMode(Mode):
         launch, _, seeds = again
         backward = Backward.of(launch, Forward.of(launch, is_taped=False), self._shop(launch.instance).budget)
         backward.compile()
-        return backward.command(Recorded(seeds, {}, {}) if seeds else NOTHING, False, self._session.log.note)
+        return backward.command(
+            Recorded(seeds, {}, {}) if seeds else NOTHING, False, self._session.metrics.note_adjoint
+        )
 
     def _shop(self, instance: Instance | None) -> InnerResources:
         if self._workshop is None:
             options = instance.options if instance else self._session.options_for(None)
-            self._workshop = InnerResources(self.registry, self._session.log, options)
+            self._workshop = InnerResources(self.registry, self._session.metrics, options)
         return self._workshop
 
 

@@ -198,7 +198,7 @@ class TangentMode(Mode):
         routed = self._derived(launch, again=True)
         if self._keeper:
             self._keeper.before_launch(routed)
-        bare.run_adjoint(routed, args, self.registry, self._session.log, self._is_descending())
+        bare.run_adjoint(routed, args, self.registry, self._session.metrics, self._is_descending())
 
     def _routed(self, launch: Launch) -> Launch:
         model, again, in_block = launch.case.model, self._is_second_order(), self._is_in_block()

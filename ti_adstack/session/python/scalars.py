@@ -97,15 +97,15 @@ def with_gradients(launch: Launch, scalars: ScalarGradients) -> tuple[Launch, st
     if model.is_native:
         return launch, f"`{instance.name}` uses Taichi's own adjoint"
     try:
-        twin = launch.with_scalar_gradients(scalars)
+        variant = launch.with_scalar_gradients(scalars)
         if model.writes_gradients:  # so its adjoint will run, even if nothing comes of the scalars
-            checks.check_races(twin, _reaches_result)  # the Tape looks at the others
-            Backward.of(twin, Forward.of(twin, is_taped=True), instance.options.budget)
+            checks.check_races(variant, _reaches_result)  # the Tape looks at the others
+            Backward.of(variant, Forward.of(variant, is_taped=True), instance.options.budget)
     except AdstackError as error:
         return launch, f"`{instance.name}` cannot be differentiated for it: {error.reason.removesuffix('.')}"
-    assert twin.scalars
-    twin.scalars.clear()
-    return twin, None
+    assert variant.scalars
+    variant.scalars.clear()
+    return variant, None
 
 
 def _reaches_result(launch: Launch, buffer: Buffer) -> bool:

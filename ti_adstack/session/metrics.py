@@ -25,7 +25,7 @@ class Round:
     command_seconds: float = 0.0  # the rest is Python's
 
 
-class Log:
+class Metrics:
     """What has run: each kernel's largest adjoint and who compiled its forward pass, and the latest Tapes."""
 
     def __init__(self) -> None:
@@ -34,15 +34,15 @@ class Log:
         self.choices: dict[tuple[str, Location], Choice] = {}  # by name and place
         self.tapes: deque[Round] = deque(maxlen=8)
 
-    def note(self, usage: AdjointStats) -> None:
-        instance = usage.instance
+    def note_adjoint(self, stats: AdjointStats) -> None:
+        instance = stats.instance
         known = self.kernels.get(instance)
         if known is None:
             if kernels.is_taichis_own(instance.kernel):
                 return
             self._forget_forerunners(instance)
-        if known is None or (usage.stack_bytes, usage.case.total_trips) > (known.stack_bytes, known.case.total_trips):
-            self.kernels[instance] = usage
+        if known is None or (stats.stack_bytes, stats.case.total_trips) > (known.stack_bytes, known.case.total_trips):
+            self.kernels[instance] = stats
 
     def note_forward(self, instance: Instance, choice: Choice) -> None:
         if not kernels.is_taichis_own(instance.kernel):
