@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 from simulations import field
 
 import ti_adstack
+from ti_adstack.session.dispatch import dispatcher
 
 pytestmark = pytest.mark.filterwarnings("error::ti_adstack.AdstackWarning")
 
@@ -207,3 +208,17 @@ def test_a_frozen_function_refuses_one(installed):
     with pytest.raises(ti_adstack.AdstackError, match="passes a float that has a gradient"), ti.ad.Tape(loss):
         frozen(loss, float(x[0])), frozen(loss, float(x[0]))
         frozen(loss, x[0])
+
+
+def test_a_tape_repeats_though_its_tracked_arguments_change(start):
+    start(F64)
+    x, gain, loss = field(X), field(0.0), field(0.0)
+    for value in (1.0, 1.0, 2.0, 3.0):
+        gain[None] = value
+        x.from_numpy(X)
+        with ti.ad.Tape(loss):
+            for power in (1, 1, 2):
+                scale(x, gain[None] ** power)
+            add(loss, x[0])
+        assert_allclose([loss[None], gain.grad[None]], [X[0] * value**4, 4 * X[0] * value**3])
+    assert dispatcher.log.tapes[-1].is_repeat

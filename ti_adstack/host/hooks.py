@@ -35,6 +35,9 @@ class Listener(elements.ElementListener, Protocol):
     def known_launch(self, kernel: Any, args: tuple) -> Any:
         """The launch that an earlier call with these arguments made, if any. It skips Taichi's general path."""
 
+    def stand_in(self, kernel: Any, args: tuple) -> Any:
+        """Failing that, one with other floats, which `run` replaces."""
+
     def run(self, launch: Any, args: tuple) -> Any: ...
 
     def launch(self, kernel: Any, compiled: Any, args: tuple) -> Any: ...
@@ -86,7 +89,7 @@ def attach(listener: Listener, patches: Patches) -> None:
 
 def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
     general_call, materialize = Kernel.__call__, Kernel.materialize
-    known_launch, run, launch = listener.known_launch, listener.run, listener.launch
+    known_launch, stand_in, run, launch = listener.known_launch, listener.stand_in, listener.run, listener.launch
 
     def __call__(kernel: Any, *args: Any, **keywords: Any) -> Any:
         with ONE_AT_A_TIME:
@@ -94,7 +97,11 @@ def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
                 if listener.script:
                     args = kernels.bind_arguments(kernel, args, keywords)
                     return listener.call_in_script(kernel, args, lambda: call(kernel, args, {}))
-                if kernel.autodiff_mode is _NONE and not keywords and (known := known_launch(kernel, args)):
+                if (
+                    kernel.autodiff_mode is _NONE
+                    and not keywords
+                    and (known := known_launch(kernel, args) or stand_in(kernel, args))
+                ):
                     runtime = kernel.runtime
                     if runtime.target_tape and not runtime.grad_replaced:
                         runtime.target_tape.insert(kernel, args)

@@ -70,12 +70,16 @@ class Launch:
     def with_scalar_gradients(self, scalars: ScalarGradients) -> "Launch":
         """The form of this launch in which these float arguments and results have gradients."""
         if scalars not in self.derived:
-            twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
-            twin.case, twin.derived, twin.untaped = model.case(self.bindings), {}, None
-            twin.scalars = ScalarMemory(model, scalars, self.bindings)
-            twin.bindings = self.bindings | twin.scalars.bindings
-            self.derived[scalars] = twin
+            self.derived[scalars] = self.with_own_scalars(scalars)
         return self.derived[scalars]
+
+    def with_own_scalars(self, scalars: ScalarGradients) -> "Launch":
+        """The same, made anew, so that the caller may change the arguments in its `scalars`."""
+        twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
+        twin.case, twin.derived, twin.untaped = model.case(self.bindings), {}, None
+        twin.scalars = ScalarMemory(model, scalars, self.bindings)
+        twin.bindings = self.bindings | twin.scalars.bindings
+        return twin
 
     def touches(self, stores: Stores, with_needs: bool) -> Touches:
         """The parts that it reads and writes, and `with_needs` also those that its adjoint reads."""

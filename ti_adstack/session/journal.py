@@ -40,7 +40,7 @@ class Journal:
         self._registry, self._metrics, self._where = registry, metrics, where
         is_hard = options.memory_budget is not None
         self.tape = tape or Tape(options.budget, is_hard, registry.scratch.allocate, registry.device.page)
-        self.python = Follower(self.tape, registry.warn)
+        self.python = Follower(self.tape, registry)
         self._adjoints: tuple[Any, Counter[Instance], int] = None, Counter(), 0  # of the round with these statistics
         self.begin(None)
 

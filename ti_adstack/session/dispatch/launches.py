@@ -90,6 +90,12 @@ class LaunchHooks(TapeHooks):
             registry.spot_checks.note(launch, entries[0], is_plain)
         return result
 
+    def stand_in(self, kernel: Any, args: tuple) -> Launch | None:
+        journal, runtime = self._journal, kernel.runtime
+        if journal is None or journal.host_tape is not runtime.target_tape:
+            return None
+        return None if runtime.grad_replaced or self.mode or self.watcher else journal.python.stand_in(kernel, args)
+
     def untaped_command(self, launch: Launch) -> Command:
         """The command that runs a launch outside a Tape."""
         command = launch.untaped or bare.forward_command(launch, self.registry, self.metrics)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ti_adstack.compile.notices import Warner
 from ti_adstack.compile.scalars import ScalarGradients
 from ti_adstack.errors import calling_line
 from ti_adstack.executor.commands import Command, nothing
@@ -25,7 +24,9 @@ from ti_adstack.session.python.floats import Tracked, plain
 from ti_adstack.session.python.flows import Exits, exits_of
 from ti_adstack.session.python.round_trips import RoundTrips
 from ti_adstack.session.python.scalars import Floats, ReturnedFloat, with_gradients
+from ti_adstack.session.python.slots import Slots
 from ti_adstack.session.python.usage import Usage
+from ti_adstack.session.registry import Registry
 from ti_adstack.session.relevance import TapeRaces
 from ti_adstack.session.steps import LaunchStep
 from ti_adstack.tape.steps import Step
@@ -79,8 +80,8 @@ class Follower:
     Nothing in a block carries a gradient or cuts one, since its `grad_for` looks after those.
     """
 
-    def __init__(self, tape: Tape, warn: Warner) -> None:
-        self._tape, self._warn = tape, warn
+    def __init__(self, tape: Tape, registry: Registry) -> None:
+        self._tape, self._warn, self._slots = tape, registry.warn, Slots(registry)
         self._host_tape: Any = None
         self._findings: _Findings | None = None
         self.every_write_cuts = False  # even one of the value that is there already
@@ -88,6 +89,8 @@ class Follower:
     def begin(self, host_tape: Any, stores: Stores) -> None:
         if self.floats:
             vars(self._host_tape).pop("adstack_floats").ledger.clear()
+        if host_tape:
+            self._slots.begin()
         self._host_tape, self._stores, self.usage = host_tape, stores, Usage(self._tape)
         self.external = ExternalWrites(stores, self.usage, self._record)
         self.exits = exits_of(host_tape) if host_tape else Exits()
@@ -138,6 +141,11 @@ class Follower:
             return floats_of(self._host_tape).track_results(launch, step.result, position + 1, obstacle)
         return step.result
 
+    def stand_in(self, kernel: Any, args: tuple) -> Launch | None:
+        """For a call that is new only in the values of its tracked floats: a launch that `launch` will put right."""
+        floats = self.floats
+        return self._slots.first_of(self._slots.key(kernel, args, floats.ledger)) if floats else None
+
     def _returns_gradients(self, launch: Launch, args: tuple) -> bool:
         model = launch.case.model
         returned = [buffer for buffer in model.lowered.returned if buffer.type.is_float]
@@ -161,7 +169,17 @@ class Follower:
                     self._warn(reason, calling_line(), f"Declare the argument as a float. {_ON_PURPOSE}")
         if not (given or has_results):
             return launch, [], None
-        launch, obstacle = with_gradients(launch, ScalarGradients(tuple(given), has_results))
+        key = (
+            self._slots.key(instance.kernel, args, floats.ledger)
+            if floats and given and not instance.is_derived
+            else None
+        )
+        if slot := self._slots.take(key, args):
+            return slot, list(given.values()), None
+        twin, obstacle = with_gradients(launch, ScalarGradients(tuple(given), has_results))
+        if floats and key and not obstacle:
+            self._slots.offer(key, launch, twin, args, floats.ledger)
+        launch = self._slots.take(key, args) or twin
         if obstacle and given:
             self._warn(
                 f"no gradient passes through a float argument here, since {obstacle}.", calling_line(), _ON_PURPOSE
