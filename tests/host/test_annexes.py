@@ -127,3 +127,28 @@ def test_an_annex_ends_with_its_tree_and_outlives_the_deactivation_of_all(instal
             misfit()
         assert_array_equal(density.grad.to_numpy(), [-4] * 6 + [0] * 2)
         tree.destroy()
+
+
+def test_bare_calls_follow_the_value_that_a_masked_cell_still_holds(installed):
+    x, loss = (ti.field(ti.f32, shape, needs_grad=True) for shape in (4, ()))
+    grid, blocks = ti.field(ti.f32), ti.root.pointer(ti.i, 1)
+    cells = blocks.bitmasked(ti.i, 4)
+    cells.place(grid, grid.grad)
+    x.fill(2)
+
+    @ti.kernel
+    def write():
+        for i in x:
+            grid[i] = x[i] ** 2
+
+    @ti.kernel
+    def read():
+        for i in x:
+            loss[None] += 3 * grid[i]
+
+    for node, expected in ((blocks, (0, [0] * 4)), (cells, (48, [12] * 4))):
+        ti.ad.clear_all_gradients()
+        write(), node.deactivate_all(), read()
+        loss.grad[None] = 1
+        read.grad(), write.grad()
+        assert (loss[None], x.grad.to_numpy().tolist()) == expected

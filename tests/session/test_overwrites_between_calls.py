@@ -184,3 +184,18 @@ def test_cells_are_freed(installed):
     tree.deactivate_all()
     with pytest.warns(ti_adstack.AdstackWarning, match="(?s)overwrites `x`.*deactivate_all"):
         cubes.grad(x, loss)
+
+
+def test_one_grad_call_for_each_of_several_launches_with_the_same_arguments(installed):
+    x, loss = field(X), field(0.0)
+    for has_new_seed in (True, False):
+        for batch in (X + 1, X):
+            x.from_numpy(batch)
+            cubes(x, loss)
+        loss.grad[None] = 1
+        cubes.grad(x, loss)
+        if has_new_seed:  # as for the rows of a Jacobian
+            loss.grad[None] = 2
+            cubes.grad(x, loss)
+    with pytest.warns(ti_adstack.AdstackWarning, match=r"(?s)overwrites `x`.*from_numpy\(batch"):
+        cubes.grad(x, loss)

@@ -110,6 +110,7 @@ class _AwaitingGrad(NamedTuple):
     start: int
     end: int
     needs: list[_Need]
+    earlier: "_AwaitingGrad | None"  # the launch before it with the same arguments, if that has had no `grad` call
 
 
 class Overwrites:
@@ -118,6 +119,7 @@ class Overwrites:
         self._timelines: dict[Hashable, Timeline] = {}
         self._runs: dict[Launched, _AwaitingGrad] = {}  # whose `grad` call is still to come
         self._first, self._time, self._taken = Version(0, 0), 0, 0
+        self._earlier: dict[Launched, _AwaitingGrad | None] = {}  # for `grad` calls that come straight after another
 
     def call_of(self, launch: Launch) -> Launched:
         if _Differentiated not in launch.derived:
@@ -132,8 +134,9 @@ class Overwrites:
             self.backlog.append(known[0])
             return False
         self._catch_up()
-        if (run := self._runs.pop(call, None)) is None:
+        if (run := self._runs.pop(call, None) or self._earlier.get(call)) is None:
             return False
+        self._earlier[call] = run.earlier
         lost = (need for need in run.needs if self._is_lost(need, run, _origins(launch.case)))
         found = [need for need in lost if matters(launch, need.op.buffer)]
         for need in found:
@@ -157,6 +160,8 @@ class Overwrites:
 
     def _catch_up(self) -> None:
         backlog = self.backlog
+        if backlog:
+            self._earlier = {}
         if len(backlog) == backlog.maxlen:  # so that some are lost
             self._timelines, self._runs, self._first = {}, {}, UNKNOWN
         for _ in range(len(backlog)):
@@ -199,9 +204,8 @@ class Overwrites:
                 self._write(keys.get(buffer, buffer), box, value, buffer in known.exact_writes, restores, op.where)
         if needs:
             pairs = zip(needs, before, strict=True)
-            self._runs[call] = _AwaitingGrad(
-                start, self._time, [_Need(*need, (old, latest(*need[:2]))) for need, old in pairs]
-            )
+            found, earlier = [_Need(*need, (old, latest(*need[:2]))) for need, old in pairs], self._runs.get(call)
+            self._runs[call] = _AwaitingGrad(start, self._time, found, earlier and earlier._replace(earlier=None))
 
     def _write(
         self, key: Hashable, box: Box, value: int | None, is_sure: bool, restores: int | None, where: Location | None

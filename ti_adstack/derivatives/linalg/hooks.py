@@ -12,6 +12,7 @@ from ti_adstack.errors import UnsupportedError, calling_line
 from ti_adstack.host import linalg, state
 from ti_adstack.host.patches import Patches
 from ti_adstack.session.dispatch import dispatcher
+from ti_adstack.session.python.flows import exits_of
 
 Original = Callable[..., Any]
 
@@ -94,6 +95,8 @@ def _to_numpy(original: Original, memory: Any, *args: Any, **keywords: Any) -> A
     source = vectors.node_of(memory, journal) if journal else None
     node = vectors.ArrayNode(journal, values, source.add) if journal and source else None
     vectors.exports_of(runtime.target_tape).append((node, calling_line()))
+    if node:
+        exits_of(runtime.target_tape).note_followed()
     return vectors.following(values, node) if node else values
 
 

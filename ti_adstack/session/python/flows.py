@@ -42,18 +42,23 @@ class Exit(NamedTuple):
     parameters: Parameters = None  # into which a kernel wrote it. With None, it is the value of the expression.
 
 
-class Exits(dict[Exit, None]):
-    """The places at which values with a gradient have left one Tape."""
+class Exits(dict[Exit, bool]):
+    """The places at which values with a gradient have left one Tape, each with whether its array follows them."""
 
     def note(self, kind: Kind, parameters: Parameters = None) -> None:
         if site := current_site():
-            self[Exit(site, kind, parameters)] = None
+            self[Exit(site, kind, parameters)] = False
+
+    def note_followed(self) -> None:
+        """The array that has just left carries its gradient, so only a fill from a plain copy would lose that."""
+        if (exit := Exit(current_site(), Kind.ARRAY)) in self:
+            self[exit] = True
 
     def cut_here(self, parameters: Parameters = None, is_fill: bool = False) -> Exit | None:
         """One from which what is now handed in was made. With no source to read, any array may be behind a fill."""
         if site := current_site():
-            for exit in self:
-                verdict = _is_cut(exit, site, parameters, is_fill)
+            for exit, is_followed_array in self.items():
+                verdict = (is_fill or not is_followed_array) and _is_cut(exit, site, parameters, is_fill)
                 if verdict or (verdict is None and is_fill and exit.kind is Kind.ARRAY):
                     return exit
         return None

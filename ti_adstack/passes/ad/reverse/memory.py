@@ -43,7 +43,11 @@ def backward(
     grad, index = op.buffer.grad, args[: len(op.buffer.shape)]
     _keep_bits(b, op.buffer)
     if not isinstance(op, Load):
-        return [(op.args[-1], _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index))]
+        arrived = _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index)
+        is_masked = grad.container and grad.container.gate.kind == "bitmasked" and op.buffer.shares_cells_with_grad
+        if is_masked and not (again or is_in_own_cell(op, task, grad.container)) and (annexed := annexes(grad)):
+            arrived = b.add(arrived, _of_stale_reads(b, op.buffer, annexed, index, isinstance(op, Store)))
+        return [(op.args[-1], arrived)]
     [seed] = seeds
     assert seed
     may_be_inactive = grad.container and not is_in_own_cell(op, task, grad.container)
@@ -79,6 +83,24 @@ def _add_or_annex(b: Builder, grad: Buffer, annexed: Annexed, index: Sequence[Va
     # Stencils read past the edge of a sparse grid, and find zeros. A write there would do harm.
     is_due = b.select(b.or_(is_active, b.eq(seed, 0)), FALSE, TRUE)
     b.when(is_due, lambda: b.when(recipes.in_bounds(b, grad, index), annex))
+
+
+def _of_stale_reads(b: Builder, field: Buffer, annexed: Annexed, index: Sequence[Value], consumes: bool) -> Value:
+    """Outside a Tape, what a written cell was given after its bit was cleared waits in the annex."""
+    assert field.container
+    container, zero = field.container, const(annexed.gradient.type, 0)
+
+    def waiting() -> list[Value]:
+        return [_consume(b, annexed.gradient, index, False) if consumes else b.load(annexed.gradient, index)]
+
+    def if_inactive() -> list[Value]:
+        is_fresh = recipes.is_active(b, container, index)
+        if any(node.kind in ("pointer", "dynamic") for node in container.path):  # which may have freed it since
+            is_fresh = b.or_(is_fresh, b.eq(b.load(field, index), 0))
+        return list(b.branch(is_fresh, lambda: [zero], waiting))
+
+    may_wait = b.and_(b.eq(FOLLOWS_STALE_READS, 0), b.ne(b.load(annexed.is_used, []), 0))
+    return b.branch(may_wait, if_inactive, lambda: [zero])[0]
 
 
 def _has_cell(b: Builder, container: Container, index: Sequence[Value]) -> Value:
