@@ -49,6 +49,18 @@ def test_gradgradcheck_and_forward_mode(pair):
     assert torch.autograd.gradgradcheck(pair[0], inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
+def test_a_tangent_of_the_cotangent_when_forward_mode_begins_after_the_call(pair):
+    forward_ad, inputs = torch.autograd.forward_ad, (leaf(2, 2), leaf())
+
+    def tangents(function):
+        result = function(*inputs)
+        with forward_ad.dual_level():
+            cotangent = forward_ad.make_dual(torch.ones_like(result), leaf(*result.shape).detach())
+            return [forward_ad.unpack_dual(g).tangent for g in torch.autograd.grad(result, inputs, cotangent)]
+
+    torch.testing.assert_close(*map(tangents, pair))
+
+
 def test_jvp_and_hessian(pair):
     inputs = leaf(2, 2).detach(), leaf().detach()
     with torch.no_grad():

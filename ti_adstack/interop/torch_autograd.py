@@ -22,7 +22,7 @@ def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
     framework = tensors()
     bound, inputs = bridge.bind(framework, args, keywords)
     is_transformed, is_recorded = torch._C._are_functorch_transforms_active(), torch.is_grad_enabled()
-    if torch.autograd.forward_ad._current_level >= 0:
+    if _is_in_forward_mode():
         is_transformed = is_recorded = True
     if is_transformed:  # a tensor tells only of the innermost transform
         wanted = [is_recorded and t.is_floating_point() and not bound.is_zeros(n) for n, t in enumerate(inputs)]
@@ -44,6 +44,10 @@ def call(bridge: Bridge, args: tuple, keywords: dict[str, Any]) -> Any:
         home = next((tensor.device for tensor in arrays), framework.device)
         outputs = [output.to(home) for output in outputs]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def _require_gradients(operation: Operation, are_needed: Sequence[bool]) -> None:
@@ -86,7 +90,7 @@ class _Eager(torch.autograd.Function):
         saved, kept, again, count = list(ctx.saved_tensors), ctx.kept, ctx.again, len(ctx.layouts)
         if (kept is not None or again) and not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.kept, ctx.again  # as torch is about to free the saved tensors
-        if not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()):
+        if not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or _is_in_forward_mode()):
             return None, *tensors().pull(ctx.operation, kept, ctx.layouts, saved[:count], saved[count:], cotangents)
         for n, (tensor, version) in again.items() if torch.is_grad_enabled() else ():
             if tensor._version != version:
