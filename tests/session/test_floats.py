@@ -221,4 +221,4 @@ def test_a_tape_repeats_though_its_tracked_arguments_change(start):
                 scale(x, gain[None] ** power)
             add(loss, x[0])
         assert_allclose([loss[None], gain.grad[None]], [X[0] * value**4, 4 * X[0] * value**3])
-    assert dispatcher.log.tapes[-1].is_repeat
+    assert dispatcher.metrics.tapes[-1].is_repeat

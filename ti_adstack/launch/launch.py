@@ -60,11 +60,11 @@ class Launch:
     def replayed(self) -> "Launch":
         """The same launch, for a Tape that may run it again and needs the same bits."""
         if "replayed" not in self.derived:
-            twin = copy.copy(self)
-            twin.is_replayed, twin.derived = True, {}
+            other = copy.copy(self)
+            other.is_replayed, other.derived = True, {}
             scalars = self.scalars.scalars if self.scalars else NO_SCALARS
-            twin.case = self.instance.model(self.arrays, True, scalars).case(self.bindings)
-            self.derived["replayed"] = twin
+            other.case = self.instance.model(self.arrays, True, scalars).case(self.bindings)
+            self.derived["replayed"] = other
         return self.derived["replayed"]
 
     def with_scalar_gradients(self, scalars: ScalarGradients) -> "Launch":
@@ -75,11 +75,11 @@ class Launch:
 
     def with_own_scalars(self, scalars: ScalarGradients) -> "Launch":
         """The same, made anew, so that the caller may change the arguments in its `scalars`."""
-        twin, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
-        twin.case, twin.derived, twin.untaped = model.case(self.bindings), {}, None
-        twin.scalars = ScalarMemory(model, scalars, self.bindings)
-        twin.bindings = self.bindings | twin.scalars.bindings
-        return twin
+        other, model = copy.copy(self), self.instance.model(self.arrays, self.is_replayed, scalars)
+        other.case, other.derived, other.untaped = model.case(self.bindings), {}, None
+        other.scalars = ScalarMemory(model, scalars, self.bindings)
+        other.bindings = self.bindings | other.scalars.bindings
+        return other
 
     def touches(self, stores: Stores, with_needs: bool) -> Touches:
         """The parts that it reads and writes, and `with_needs` also those that its adjoint reads."""

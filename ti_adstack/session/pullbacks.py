@@ -184,23 +184,23 @@ class Pullbacks:
         with self.sandbox.entered(seed):
             while self._spares and self._spares[0].metrics is not dispatcher.metrics:
                 del self._spares[0]
-            recorder = self._spares.pop() if self._spares else _TapedRun(self.sandbox.options, self.sandbox.registry)
-            recorder.run(function, self.inputs)
-            if recorder.journal.failure:
-                raise recorder.journal.failure
-            if recorder.tape.steps != recorder.steps:
-                recorder.steps, extent = list(recorder.tape.steps), self._extent_of(recorder.journal)
-                if extent is not recorder.extent:
-                    recorder.extent, recorder.end = extent, _SavedParts.of(extent.values)
-            recorder.tape_bytes = recorder.tape.nbytes
-            recorder.end.save()
-        return Pullback(self, recorder, function, seed)
+            taped = self._spares.pop() if self._spares else _TapedRun(self.sandbox.options, self.sandbox.registry)
+            taped.run(function, self.inputs)
+            if taped.journal.failure:
+                raise taped.journal.failure
+            if taped.tape.steps != taped.steps:
+                taped.steps, extent = list(taped.tape.steps), self._extent_of(taped.journal)
+                if extent is not taped.extent:
+                    taped.extent, taped.end = extent, _SavedParts.of(extent.values)
+            taped.tape_bytes = taped.tape.nbytes
+            taped.end.save()
+        return Pullback(self, taped, function, seed)
 
-    def take_back(self, recorder: _TapedRun) -> None:
+    def take_back(self, taped: _TapedRun) -> None:
         """Keeps the run of a dead pullback as a spare, within the budget."""
-        recorder.journal.begin(None)
-        self._spares.append(recorder)
-        most = min(self.sandbox.options.budget // max(recorder.nbytes, 1), _MOST_SPARES)
+        taped.journal.begin(None)
+        self._spares.append(taped)
+        most = min(self.sandbox.options.budget // max(taped.nbytes, 1), _MOST_SPARES)
         del self._spares[: -max(most, 1)]
 
     def _extent_of(self, journal: Journal) -> _Extent:
@@ -223,14 +223,14 @@ class Pullback:
     """
 
     def __init__(
-        self, owner: Pullbacks, recorder: _TapedRun, function: Callable[[], Any], seed: Callable[[], int]
+        self, owner: Pullbacks, taped: _TapedRun, function: Callable[[], Any], seed: Callable[[], int]
     ) -> None:
-        self._owner, self._recorder, self._function, self._seed = owner, recorder, function, seed
+        self._owner, self._taped, self._function, self._seed = owner, taped, function, seed
         self._is_spent, self._is_reusable = False, True
 
     @property
     def nbytes(self) -> int:
-        return self._recorder.nbytes
+        return self._taped.nbytes
 
     def __call__(self, give: Callable[[], None], take: Callable[[], None], agrees: Callable[[], Any]) -> None:
         """`give` writes the gradients of the outputs, and `take` reads those of the inputs. All memory is put back.
@@ -241,10 +241,10 @@ class Pullback:
         with self._swapped_in() as extent:
             if self._is_spent:
                 self._run_again(agrees())
-            self._is_spent, self._is_reusable, journal = True, False, self._recorder.journal
+            self._is_spent, self._is_reusable, journal = True, False, self._taped.journal
             with dispatcher.following(journal):
                 extent.clear()
-                run_each(map(twins.clearing, self._recorder.outer_gradients))
+                run_each(map(twins.clearing, self._taped.outer_gradients))
                 backward, summary = journal.prepare()
                 dispatcher.metrics.tapes.append(summary)
                 give()
@@ -257,12 +257,12 @@ class Pullback:
         """Runs a block with memory and draws as the function found them. Yields the function, and `agrees()`."""
         with self._swapped_in():
             still_agrees = agrees()
-            run_each(self._recorder.tape.start.restoring())
+            run_each(self._taped.tape.start.restoring())
             yield self._function, still_agrees
 
     @contextlib.contextmanager
     def _swapped_in(self) -> Iterator[_Extent]:
-        extent = self._recorder.extent
+        extent = self._taped.extent
         assert extent
         with self._owner.sandbox.entered(self._seed):
             if any(store.is_destroyed for store, _, _ in extent.values):
@@ -271,24 +271,24 @@ class Pullback:
             extent.users_values.save()
             extent.users_gradients.save()
             try:
-                self._recorder.end.restore()
+                self._taped.end.restore()
                 yield extent
             finally:
                 extent.users_values.restore()
                 extent.users_gradients.restore()
 
     def _run_again(self, still_agrees: Callable[[], bool]) -> None:
-        owner, recorder, was_reusable = self._owner, self._recorder, self._is_reusable
+        owner, taped, was_reusable = self._owner, self._taped, self._is_reusable
         self._is_reusable = False
-        run_each(recorder.tape.start.restoring())
-        recorder.run(self._function, owner.inputs)
+        run_each(taped.tape.start.restoring())
+        taped.run(self._function, owner.inputs)
         if not still_agrees():
             raise other_results(owner.name)
         self._is_reusable = was_reusable
 
     def __del__(self) -> None:
         if self._is_reusable:
-            self._owner.take_back(self._recorder)
+            self._owner.take_back(self._taped)
 
 
 def other_results(name: str) -> AdstackError:

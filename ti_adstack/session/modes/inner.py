@@ -49,8 +49,8 @@ class InnerResources:
 class Rerun:
     """A command that runs some launches forwards and then backwards, on a Tape of its own."""
 
-    def __init__(self, launches: Sequence[InnerLaunch], workshop: InnerResources) -> None:
-        self._launches, self._workshop = launches, workshop
+    def __init__(self, launches: Sequence[InnerLaunch], resources: InnerResources) -> None:
+        self._launches, self._resources = launches, resources
         self._keys = [step_key(launch, is_differentiated) for launch, is_differentiated, _ in launches]
         self._ready: Tape | None = None
 
@@ -58,37 +58,40 @@ class Rerun:
         """Compiles the adjoints, so that whatever can be refused is refused before anything runs."""
         for launch, is_differentiated, _ in self._launches:
             if is_differentiated:
-                Backward.of(launch, Forward.of(launch, is_taped=True), self._workshop.budget).compile()
+                Backward.of(launch, Forward.of(launch, is_taped=True), self._resources.budget).compile()
 
     def __call__(self) -> None:
-        shop = self._workshop
+        resources = self._resources
         tape = self._ready or Tape(
-            shop.budget - shop.budget // 4, shop.is_hard, shop.registry.scratch.allocate, shop.registry.device.page
+            resources.budget - resources.budget // 4,
+            resources.is_hard,
+            resources.registry.scratch.allocate,
+            resources.registry.device.page,
         )
         tape.begin()
         try:
             if not tape.follow_all(self._keys):
-                for again, key in zip(self._launches, self._keys, strict=True):
+                for repeat, key in zip(self._launches, self._keys, strict=True):
                     if not tape.follow(key):
-                        self._record(tape, again, key)
+                        self._record(tape, repeat, key)
             backward, statistics = tape.vjp()
             backward()
         finally:
             tape.end()
-        shop.metrics.launches.update(
+        resources.metrics.launches.update(
             launch.instance for launch, is_differentiated, _ in self._launches if is_differentiated
         )
         size = statistics.peak_bytes and max(statistics.peak_bytes, chunk_bytes(tape.budget))
-        if self._ready is None and size <= shop.spare_bytes and not any(seeds for _, _, seeds in self._launches):
-            self._ready, shop.spare_bytes = tape, shop.spare_bytes - size
+        if self._ready is None and size <= resources.spare_bytes and not any(seeds for _, _, seeds in self._launches):
+            self._ready, resources.spare_bytes = tape, resources.spare_bytes - size
 
-    def _record(self, tape: Tape, again: InnerLaunch, key: Hashable) -> None:
-        launch, registry = again.launch, self._workshop.registry
+    def _record(self, tape: Tape, repeat: InnerLaunch, key: Hashable) -> None:
+        launch, registry = repeat.launch, self._resources.registry
         # The order of atomics must be the same in every run.
         launch = launch.replayed() if tape.history.segments or launch.instance.trace.may_differ_on_replay else launch
-        touches = launch.touches(registry.stores, again.is_differentiated)
-        step = _Repeated(launch, touches, again.is_differentiated, key, registry, self._workshop.metrics)
-        step.recorded = Recorded(again.seeds, {}, {})
+        touches = launch.touches(registry.stores, repeat.is_differentiated)
+        step = _Repeated(launch, touches, repeat.is_differentiated, key, registry, self._resources.metrics)
+        step.recorded = Recorded(repeat.seeds, {}, {})
         tape.record(step)
 
 

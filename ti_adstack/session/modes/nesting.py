@@ -72,7 +72,7 @@ class NestedMode(Mode):
         super().__init__(session.registry)
         self._session = session
         self._derivatives: dict[Hashable, _InnerDerivative] = {}
-        self._workshop: InnerResources | None = None
+        self._resources: InnerResources | None = None
         self.begin(None)
 
     def begin(self, tape: Any) -> None:
@@ -229,7 +229,7 @@ class NestedMode(Mode):
             raise UnsupportedError(reason, calling_line(), "Check the inner Tape by itself, with ti_adstack.gradcheck.")
         entered = enter()  # which clears, on the outer Tape
         tape.adstack_is_inner = True
-        self.inner = _InnerTape(tape, self.registry.runtime.grad_replaced, Snapshot(self._shop(None).heap))
+        self.inner = _InnerTape(tape, self.registry.runtime.grad_replaced, Snapshot(self._resources_for(None).heap))
         return entered
 
     def close_inner(self, has_failed: bool) -> None:
@@ -300,22 +300,22 @@ class NestedMode(Mode):
     def _put(self, launches: list[InnerLaunch], is_bare: bool, in_block: bool) -> None:
         """Puts the derivative of these launches on the outer Tape, as one step."""
         is_lasting = all(launch.is_lasting and not seeds for launch, _, seeds in launches)
-        key = (is_bare, in_block, *(again[:2] for again in launches)) if is_lasting else None
+        key = (is_bare, in_block, *(repeat[:2] for repeat in launches)) if is_lasting else None
         derivative = self._derivatives.get(key) or self._derivative(launches, is_bare, in_block)
         if key and len(self._derivatives) < _MOST_DERIVATIVES:
             self._derivatives[key] = derivative
         touches, gradients, run, tangents = derivative
         instance = launches[0].launch.instance
-        journal, heap = self._journal(instance), self._shop(instance).heap
+        journal, heap = self._journal(instance), self._resources_for(instance).heap
         self._adopt(gradients, instance)
         self._used.update(gradients)
         self._unshown.update(gradients)
-        journal.keep_arrays([again.launch for again in launches])
+        journal.keep_arrays([repeat.launch for repeat in launches])
         journal.put(key, lambda: InnerStep(touches, run, tangents, heap, key, calling_line()), in_block)
 
     def _derivative(self, launches: list[InnerLaunch], is_bare: bool, in_block: bool) -> _InnerDerivative:
-        shop = self._shop(launches[0].launch.instance)
-        inner = [again._replace(launch=self._into_inner(again.launch)) for again in launches]
+        resources = self._resources_for(launches[0].launch.instance)
+        inner = [repeat._replace(launch=self._into_inner(repeat.launch)) for repeat in launches]
         reads, writes, gradients = BoxSet(), BoxSet(), dict[Any, _NestedGradient]()
         for launch, is_differentiated, _ in launches:
             touches, footprint = launch.touches(self.registry.stores, with_needs=False), launch.case.footprint
@@ -328,27 +328,27 @@ class NestedMode(Mode):
                     for parts in (reads, writes):
                         parts.add([(gradient.inner, box, None)])
         moved = [
-            again._replace(launch=self._with_tangents(again.launch, is_bare)) if again.is_differentiated else plain
-            for again, plain in zip(launches, inner, strict=True)
+            repeat._replace(launch=self._with_tangents(repeat.launch, is_bare)) if repeat.is_differentiated else plain
+            for repeat, plain in zip(launches, inner, strict=True)
             if not in_block
         ]
-        run = self._adjoint(inner[0]) if is_bare else Rerun(inner, shop)
-        tangents = Rerun(moved, shop) if moved else None
+        run = self._adjoint(inner[0]) if is_bare else Rerun(inner, resources)
+        tangents = Rerun(moved, resources) if moved else None
         return _InnerDerivative(Touches(reads.parts(), writes.parts()), list(gradients.values()), run, tangents)
 
-    def _adjoint(self, again: InnerLaunch) -> Command:
-        launch, _, seeds = again
-        backward = Backward.of(launch, Forward.of(launch, is_taped=False), self._shop(launch.instance).budget)
+    def _adjoint(self, repeat: InnerLaunch) -> Command:
+        launch, _, seeds = repeat
+        backward = Backward.of(launch, Forward.of(launch, is_taped=False), self._resources_for(launch.instance).budget)
         backward.compile()
         return backward.command(
             Recorded(seeds, {}, {}) if seeds else NOTHING, False, self._session.metrics.note_adjoint
         )
 
-    def _shop(self, instance: Instance | None) -> InnerResources:
-        if self._workshop is None:
+    def _resources_for(self, instance: Instance | None) -> InnerResources:
+        if self._resources is None:
             options = instance.options if instance else self._session.options_for(None)
-            self._workshop = InnerResources(self.registry, self._session.metrics, options)
-        return self._workshop
+            self._resources = InnerResources(self.registry, self._session.metrics, options)
+        return self._resources
 
 
 def _written_arrays(launches: list[InnerLaunch]) -> list[Any]:

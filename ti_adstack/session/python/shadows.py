@@ -12,7 +12,7 @@ from ti_adstack.memory import spans
 from ti_adstack.memory.covers import Cover
 from ti_adstack.passes.analysis.boxes import Box
 
-Part = tuple[Any, Box, Any]  # whose store is a `HostStore`
+HostPart = tuple[Any, Box, Any]  # whose store is a `HostStore`
 
 _SMALL = 32 * 2**10  # bytes
 
@@ -70,19 +70,19 @@ class Shadows(dict[HostStore, Shadow]):
             bisect.insort(self._sorted, (start, end, len(self._sorted), store))
             self._longest = max(self._longest, end - start)
 
-    def widened(self, writes: Iterable[Part]) -> list[Part]:
+    def widened(self, writes: Iterable[HostPart]) -> list[HostPart]:
         """These writes, with the whole of every other store in the same memory."""
         writes = list(writes)
         return writes + [(other, other.whole, op) for store, _, op in writes for other in self._neighbours(store)]
 
-    def watch(self, parts: Iterable[Part]) -> None:
+    def watch(self, parts: Iterable[HostPart]) -> None:
         for store, box, _ in parts:
             if store in self._ranges:
                 if store not in self:
                     self[store] = Shadow(store)
                 self[store].watch(store.whole if store.buffer.grad else box)
 
-    def refresh(self, parts: Iterable[Part]) -> None:
+    def refresh(self, parts: Iterable[HostPart]) -> None:
         """These parts were written in a way that the Tape knows of."""
         for store, box, _ in parts:
             if store in self:
@@ -96,10 +96,10 @@ class Shadows(dict[HostStore, Shadow]):
         before, self[store].version = self[store].version, store.array.version
         return before != self[store].version
 
-    def changes(self, parts: Iterable[Part]) -> Iterator[tuple[SavedBox, np.ndarray]]:
+    def changes(self, parts: Iterable[HostPart]) -> Iterator[tuple[SavedBox, np.ndarray]]:
         return filter(None, (self[store].change(box) for store, box, _ in parts if store in self))
 
-    def watched(self) -> list[Part]:
+    def watched(self) -> list[HostPart]:
         return [(store, box, None) for store, shadow in self.items() for box in shadow.watched]
 
     def _neighbours(self, store: HostStore) -> list[HostStore]:

@@ -57,7 +57,7 @@ class Runner:
         self.kernels: set[Any] = set()
         self.count = 0
         self._calls: list[TapedCall] = []
-        self._watcher = RunPurpose()
+        self._purpose = RunPurpose()
         self._is_descending = False
         self._unused_loss = ti.ndarray(ti.f32, 1, needs_grad=True)
 
@@ -74,24 +74,24 @@ class Runner:
         return ti.ad.Tape(self._unused_loss, clear_gradients=False)
 
     def run(
-        self, watcher: RunPurpose, inputs: Mapping[HostStore, np.ndarray], backward: bool = False
+        self, purpose: RunPurpose, inputs: Mapping[HostStore, np.ndarray], backward: bool = False
     ) -> list[TapedCall]:
         self.reset(inputs, backward)
-        self._calls, self._watcher, self._is_descending = [], watcher, False
+        self._calls, self._purpose, self._is_descending = [], purpose, False
         self.count += 1
         tape = observation.MarkedTape(self._before_call, self._unused_loss, backward)
         with observation.observed_by(self), tape:
             self.function()
             dispatcher.close_nesting(tape, has_failed=False)  # so that the gradients are free to be seeded
-            watcher.on_the_way_up(len(self._calls))
+            purpose.on_the_way_up(len(self._calls))
             self._is_descending = True
         return self._calls
 
     def _before_call(self, callee: observation.Callee) -> Callable[[], None]:
-        boundary, watcher = len(self._calls), self._watcher
-        watcher.on_the_way_up(boundary)
+        boundary, purpose = len(self._calls), self._purpose
+        purpose.on_the_way_up(boundary)
         self._calls.append(TapedCall(callee, calling_line()))
-        return lambda: watcher.on_the_way_down(boundary)
+        return lambda: purpose.on_the_way_down(boundary)
 
     def before_access(self, memory: Any) -> None:
         if not self.memory.is_busy:
@@ -110,7 +110,7 @@ class Runner:
             return
         call = self._calls[-1]
         for store, box in reads:
-            self._watcher.before_read(store, box)
+            self._purpose.before_read(store, box)
             call.reads.add((store, piece, None) for piece in boxes.without([box], call.writes.get(store, ())))
         call.writes.add((store, box, None) for store, box in writes)
 

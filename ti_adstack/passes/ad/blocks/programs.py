@@ -86,7 +86,7 @@ class BlockPrograms:
         return self._written_by(_Counting)
 
     def slopes(self) -> Program:
-        return self._written_by(_Slopes)
+        return self._written_by(_SlopeWriter)
 
     def slopes_in_order(self) -> Program:
         """For a back end that has no atomic exchange."""
@@ -187,7 +187,7 @@ class _Curvatures(_Counting):
         )
 
 
-class _Slopes(_Counting):
+class _SlopeWriter(_Counting):
     def __init__(self, programs: BlockPrograms) -> None:
         super().__init__(programs)
         self.numbers: dict[Value, Value] = {}  # of the inputs of blocks
@@ -280,7 +280,7 @@ class _Slopes(_Counting):
         return results
 
 
-class _SlopesInOrder(_Slopes):
+class _SlopesInOrder(_SlopeWriter):
     def each_chunk(self, op: Parallel, chunk: Callable[[Value], list[Value]]) -> list[Value]:
         def body(number: Value, *sums: Value) -> list[Value]:
             return [self.b.add(total, term) for total, term in zip(sums, chunk(number), strict=True)]
