@@ -133,7 +133,7 @@ def test_the_api_page_has_every_option_with_its_default_and_choices():
 def test_the_api_page_has_every_error_and_environment_variable():
     kinds = {kind.__name__ for kind in errors.AdstackError.__subclasses__() if kind.__module__ == errors.__name__}
     assert {row[0] for row in table("docs/api.md", "Error")} == kinds
-    sources = "".join(map(text_of, [*ROOT.glob("ti_adstack/**/*.py"), "tests/conftest.py"]))
+    sources = "".join(map(text_of, [*ROOT.glob("ti_adstack/**/*.py"), *ROOT.glob("tests/*/*.py"), "tests/conftest.py"]))
     assert {row[0] for row in table("docs/api.md", "Variable")} == set(re.findall(r"TI_ADSTACK_\w+", sources))
 
 
