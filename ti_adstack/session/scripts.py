@@ -151,12 +151,13 @@ class Script:
         self._marks.append((key, where))
         marks = self._earlier._marks if self._earlier else None
         if marks is not None and (position >= len(marks) or marks[position][0] != key):
-            before = f", which was at {marks[position][1]} by then" if position < len(marks) else ""
+            before = f" At this point, the first call was at {marks[position][1]}." if position < len(marks) else ""
             raise FreezeError(
                 f"the frozen function `{self.name}` was called with the same arguments as before, and yet {what} "
-                f"differs from the first call{before}.",
+                f"differs from the first call.{before}",
                 where,
-                "Pass what changes as an argument, or keep it in a field. Make once the arrays that kernels write.",
+                "Pass what changes as an argument, or keep it in a field. "
+                "Create arrays that kernels write outside the function.",
             )
 
     def _require_unchanged(self, arrays: dict[int, Any]) -> None:
