@@ -40,6 +40,14 @@ def test_a_whole_step_agrees_with_stock(benchmark_results):
     assert stock["seconds_runs"] > 1
 
 
+def test_the_report_from_a_gpu_claims_nothing_that_its_time_limit_cut_short(tmp_path):
+    run_script("gpu", "--arch", "cpu", "--minutes", 1e-6, "--json", tmp_path / "results.json")
+    document = json.loads((tmp_path / "results.json").read_text())
+    assert [target["met"] for target in document["targets"].values()] == [None] * 4
+    assert {result["status"] for kind in ("steps", "adjoints", "tests") for result in document[kind]} == {"timeout"}
+    assert all((BENCHMARKS.parent / "tests" / f"{result['file']}.py").exists() for result in document["tests"])
+
+
 def test_a_forward_kernel_agrees_with_stock(benchmark_results):
     _, ours = benchmark_results("forward", "--kernels", "histogram", "--scale", 0)
     assert ours["error"] == 0

@@ -13,7 +13,8 @@ def start(peer, arch, hook_options=None, **config):
     if peer in OURS:
         import ti_adstack
 
-        ti_adstack.install(deterministic=peer == "deterministic", **(hook_options or {}))
+        backend = os.environ.get("BENCHMARK_BACKEND", "auto")
+        ti_adstack.install(backend=backend, deterministic=peer == "deterministic", **(hook_options or {}))
     if peer == "quadrants":
         config.update(ad_stack_experimental_enabled=True, src_ll_cache=False)
     ti.init(**{"arch": getattr(ti, arch), "enable_fallback": False, "offline_cache": False, **config})

@@ -87,7 +87,7 @@ def finish(options, results, labels):
         if result["status"] not in ("ok", "skipped"):
             print(f"{' '.join(str(result[key]) for key in labels)}: {result['status']}, {result['detail']}")
     if options.json:
-        document = {"arch": options.arch, "machine": _machine(), "results": results}
+        document = {"arch": options.arch, "machine": machine(), "results": results}
         options.json.write_text(json.dumps(document, indent=1) + "\n")
 
 
@@ -96,7 +96,7 @@ def exit_status(results, must_work=(*OURS, "by_hand")):
     return int(any(result["peer"] in must_work and result["status"] != "ok" for result in results))
 
 
-def _machine():
+def machine():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

@@ -29,6 +29,7 @@ def measured(tmp_path_factory):
 
 def test_a_steady_tape_asks_little_more_than_stocks(measured):
     """One test, since each process of pytest-xdist would measure again."""
+    print(*((system, *row) for system in ("stock", "ours") for row in measured[system].items()), sep="\n")
     for program, stock in measured["stock"].items():
         ours = measured["ours"][program]
         assert 200 <= ours["launches"] <= 1.25 * stock["launches"] + 4, program

@@ -20,7 +20,9 @@ def measure(program, scale, threads, peer, arch, repeats):
     numbers = getattr(data, program)(scale)
     runner = _Jax(program, numbers) if peer == "jax" else _Taichi(program, numbers, peer, arch, threads)
     yield {"first_seconds": seconds(runner.step, runner.sync)}
-    runner.step()  # `freeze` runs the Python once more, to compare
+    # `freeze` runs the Python once more, to compare. A GPU's lists of launches then take a few runs to be joined.
+    for _ in range(1 if arch == "cpu" else 5):
+        runner.step()
     yield median_of("seconds", repeated(runner.step, runner.sync, repeats))
     # From the last step, since one that did less than the first would look fast.
     yield {"results": [np.asarray(result).tolist() for result in runner.results()]}
