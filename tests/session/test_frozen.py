@@ -251,3 +251,29 @@ def test_it_starts_again_after_init_and_serves_without_install(start):
 def test_what_is_no_function_is_refused():
     with pytest.raises(OptionError, match="not a function"):
         ti_adstack.freeze(None)
+
+
+def test_keywords_count_as_arguments_and_new_options_take_effect(scalars):
+    x, loss = scalars
+    frozen = ti_adstack.freeze(lambda gain: weigh(x, loss, gain))
+    for gain in (1.0, 1.0, 1.0, 2.0):
+        assert gradient(x, loss, lambda gain=gain: frozen(gain=gain)) == 3 * gain
+    ti_adstack.install(memory_budget=12345)
+    assert gradient(x, loss, lambda: frozen(gain=1.0)) == 3
+    assert last_tape()["budget_bytes"] == 12345
+
+
+@pytest.mark.parametrize("what", ["write", "Tape"])
+def test_a_second_run_with_another_value_or_another_tape_is_refused(scalars, what):
+    (x, loss), choices = scalars, iter([True, False])
+
+    @ti_adstack.freeze
+    def simulate():
+        choice = next(choices)
+        x[None] = choice or what != "write"
+        with ti.ad.Tape(loss, clear_gradients=choice):
+            pass
+
+    simulate()
+    with pytest.raises(FreezeError, match=f"this {what} differs"):
+        simulate()

@@ -160,3 +160,40 @@ def test_memory_is_put_back_when_an_adjoint_raises(error):
         world.tape.vjp()[0]()
     assert len(world.found) == 29
     assert world.stores[0].values.tolist() == finals
+
+
+def test_many_steps_follow_the_last_round_only_if_all_their_keys_agree():
+    world, program = World([8], 10**6), in_place(5, 8)
+    world.round(program)
+    world.tape.begin()
+    assert not world.tape.follow_all([*program[:4], ((0, 0, 4), (0, 0, 8))])
+    assert world.runs == 5
+    assert world.tape.follow_all(program)
+    assert world.runs == 10
+
+
+def test_a_replay_does_not_repeat_a_write_to_a_gradient():
+    world = World([16, 1], 1000)
+    state, gradient = ((store, store.whole, None) for store in world.stores)
+    world.stores[1].is_gradient, total = True, world.stores[1].values
+    world.tape.begin()
+    for _ in range(50):
+        step = Step(
+            Touches([state], [state, gradient], [state]), lambda: total.fill(0), lambda: total.fill(total[0] + 1)
+        )
+        step.can_replay = True
+        world.tape.record(step)
+    backward, statistics = world.tape.vjp()
+    backward()
+    assert statistics.replays > 0 and total[0] == 50
+
+
+def test_no_snapshot_parts_a_group():
+    world = World([16], 4000)
+    world.tape.begin()
+    for position, (source, target) in enumerate(in_place(140, 16)):
+        step = world.step(source, target)
+        step.opens_group, step.closes_group = position % 7 == 0, position % 7 == 6
+        world.tape.record(step)
+    _, *later = world.tape.history.segments  # what comes before the first is logged
+    assert later and all(segment.entries[0].step.opens_group for segment in later)

@@ -63,6 +63,12 @@ ATOMIC = {
           %a: f64 = atomic max y[0], %x
           %b: f64 = atomic max y[1], -5.0
     """,
+    "contest with entries that the loop changes": """
+        parallel %i < 4:
+          %x: f64 = load x[%i]
+          %a: f64 = atomic max y[0], %x
+          store x[%i], -1.0
+    """,
     "product and old value": """
         parallel %i < 4:
           %x: f64 = load x[%i]

@@ -1,7 +1,7 @@
 """The plan and the adjoint of each construct, as text."""
 
 import pytest
-from ir_text import assert_prints, parse
+from ir_text import assert_prints, parse, run
 
 from ti_adstack.passes.ad.plan import plan_loops
 from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
@@ -123,3 +123,11 @@ def test_a_recurrence_fills_a_stack_and_runs_backwards():
           yield %16
         """,
     )
+
+
+def test_the_size_of_a_product_before_its_last_zero_is_forgotten():
+    adjoint = adjoint_of(
+        FOLD.format("add %product, %x").replace("%next:", "%product: f64 = mul %v.0, %x\n      %next:")
+    )
+    # ((((1 + 1) * 64 + 1) * 0 + 1) * 3 + 1) * 5
+    assert run(adjoint, x=[64, 0, 3, 5], y_grad=[1, 0, 0, 0])["x.grad"].tolist() == [0, 129 * 15, 5, 4]

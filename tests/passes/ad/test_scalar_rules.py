@@ -74,3 +74,16 @@ def test_a_missing_rule_is_an_error(monkeypatch):
         program = parse(f"%x: f64 = load x[0]\n{operation}\nstore y[0], %v")
         with pytest.raises(UnsupportedError, match=f"line 2: a gradient passes through `{name}`, which has no"):
             adjoint_of(program)
+
+
+@pytest.mark.parametrize(
+    ("operator", "position", "point", "expected"),
+    [
+        (Operator.ABS, 0, [-0.25, 0], -1),
+        (Operator.ABS, 0, [0, 0], 0),
+        (Operator.POW, 0, [0, 0], 0),
+        (Operator.POW, 1, [0, 2], 0),
+    ],
+)
+def test_a_slope_at_or_near_a_special_point(operator, position, point, expected):
+    assert run(rule_as_program(operator, position), x=[*point, 1, 0])["y"][0] == expected

@@ -51,3 +51,7 @@ def test_a_moved_load_stays_in_bounds_where_its_loop_would_not_have_run():
 def test_a_load_stays_in_a_loop_that_writes_its_buffer():
     program = parse(REPEATED_SUM.format(index=2, output="x"))
     assert printed(hoist_loads(program)) == printed(program)
+
+
+def test_a_load_just_past_the_end_is_not_taken_to_be_in_bounds():
+    assert not run(hoist_loads(parse(REPEATED_SUM.format(index=4, output="y"))), {"n": 0})["y"].any()

@@ -1,7 +1,9 @@
 """Elements that a loop updates become carried values."""
 
-from ir_text import assert_prints, parse, printed
+from ir_text import assert_prints, buffer, parse, printed, run
 
+from ti_adstack.ir.ops import Loop
+from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.transforms.promotion import promote_elements
 
 UPDATED = """
@@ -39,3 +41,28 @@ def test_an_element_that_iterations_share_or_that_moves_stays_in_memory():
     for index in ("0", "%t"):
         program = parse(UPDATED.format(index=index))
         assert printed(promote_elements(program)) == printed(program)
+
+
+def test_two_elements_that_may_be_one_give_the_same_result():
+    program = parse("""
+        loop %t < 2:
+          %a: f64 = load x[$j]
+          %doubled: f64 = mul %a, 2.0
+          store x[$j], %doubled
+          accumulate x[$l], 1.0
+    """)
+    assert run(promote_elements(program), {"j": 1, "l": 1}, x=[0, 1, 0, 0])["x"].tolist() == [0, 7, 0, 0]
+
+
+def test_a_promoted_element_with_no_gradient_passes_none():
+    program = promote_elements(
+        parse("""
+        loop %t < 2:
+          %old: f64 = load c[0]
+          accumulate y[0], %old
+          %x: f64 = load x[%t]
+          store c[0], %x
+    """)
+    )
+    assert any(isinstance(op, Loop) and op.results for op in program.body.walk())
+    assert not any(op.buffer is buffer("x") for op in Activity(program).ops)

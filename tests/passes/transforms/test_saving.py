@@ -72,3 +72,30 @@ def test_an_element_that_may_have_been_written_already_gets_no_slab(text):
 def test_an_index_that_the_kernel_itself_changes_gets_no_trail():
     text = "parallel %i < 4:\n  store k[%i], %i\nparallel %j < 4:\n  %cell: i32 = load k[%j]\n  store x[%cell], 1.0"
     assert list(Saving(parse(text)).trails) == [buffer("k")]
+
+
+def test_an_element_that_an_earlier_loop_writes_is_saved_by_that_loop_alone():
+    first, _ = (program := parse("parallel %i < 4:\n  store x[%i], 1.0\nparallel %j < 4:\n  store x[%j], 2.0")).body.ops
+    assert [slab.write.ops[0] for slab in Saving(program).all_slabs] == first.body.ops
+
+
+def test_an_index_that_its_own_loop_changes_gets_no_trail():
+    text = "loop %t < 4:\n  %cell: i32 = load k[0]\n  store x[%cell], 1.0\n  store k[0], %t"
+    assert buffer("x") not in Saving(parse(text)).trails
+
+
+def test_the_writes_of_two_loops_have_places_of_their_own_in_a_trail():
+    saving = Saving(
+        parse("""
+        parallel %i < 2:
+          %a: i32 = load k[%i]
+          accumulate x[%a], 1.0
+          %b: i32 = load m[%i]
+          accumulate x[%b], 1.0
+        parallel %j < 2:
+          accumulate x[%j], 1.0
+    """)
+    )
+    numbers = saving.trails[buffer("x")].numbers(saving.intervals)
+    after = run(saving.program(False, [buffer("x")]), numbers, x=[5, 6, 7, 8], k=[0, 2, 0, 0], m=[1, 3, 0, 0])
+    assert after["x.trail"].tolist() == [5, 6, 7, 8, 5, 6]
