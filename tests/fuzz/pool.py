@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import taichi as ti
+from guard_pages import guarded
 
 from ti_adstack.host.storage import launcher
 
@@ -48,6 +49,11 @@ def _element_type(spec):
     return ti.i32 if spec.ints_below else ti.types.vector(spec.components, ti.f64) if spec.components else ti.f64
 
 
+def _guarded_zeros(spec):
+    zeros = np.zeros(spec.full_shape, np.int32 if spec.ints_below else np.float64)
+    return guarded(zeros, at_end=zeros.size % 3 > 0)
+
+
 class _Ndarray:
     def __init__(self, spec, make=ti.ndarray):
         self.array = make(_element_type(spec), spec.shape, needs_grad=spec.grad)
@@ -63,7 +69,7 @@ class _Ndarray:
 
 class _Numpy:
     def __init__(self, spec):
-        self.array = np.zeros(spec.full_shape, np.int32 if spec.ints_below else np.float64)
+        self.array = _guarded_zeros(spec)
         self._views = [self.array]
 
     def load(self, *state):
@@ -90,8 +96,7 @@ class _Tensor:
     def __init__(self, spec):
         import torch
 
-        dtype = torch.int32 if spec.ints_below else torch.float64
-        self.array = torch.zeros(spec.full_shape, dtype=dtype, requires_grad=spec.grad)
+        self.array = torch.from_numpy(_guarded_zeros(spec)).requires_grad_(spec.grad)
 
     def load(self, values, grads, _):
         self.array.detach().numpy()[...] = values

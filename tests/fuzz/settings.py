@@ -6,6 +6,8 @@ import random
 from dataclasses import dataclass
 from unittest import mock
 
+from guard_pages import all_memory_guarded
+
 import ti_adstack
 from ti_adstack.backends.llvm.lanes import LaneChooser
 from ti_adstack.backends.taichi import library
@@ -26,6 +28,7 @@ class Setting:
     as_if_large: bool = False  # several workers and private copies, which programs this small would never get
     as_if_gpu: bool = False  # a GPU's schedule, stacks and copies, run on the CPU
     any_lanes: bool = False  # each program gets a random loop across its lanes, whatever that costs
+    guard_pages: bool = False
 
     def excuses(self, error):
         if isinstance(error, BudgetError):
@@ -50,6 +53,8 @@ class Setting:
             if self.any_lanes:
                 costs = random.Random(0)
                 patches.enter_context(mock.patch.object(LaneChooser, "_cost", lambda *_: costs.random()))
+            if self.guard_pages:
+                patches.enter_context(all_memory_guarded())
             if self.as_if_gpu:
                 patches.enter_context(mock.patch.object(state, "device", lambda: state.Device("cuda", False, True, 96)))
                 unpooled = generated.macro(lambda key, term: (term, True))  # the CPU has no warps
@@ -74,6 +79,9 @@ SETTINGS = {
     "budget": Setting(tight_budget=True),
     "budget-taichi": Setting(backend="taichi", tight_budget=True),
     "budget-workers": Setting(tight_budget=True, as_if_large=True),
+    "guarded": Setting("stack", "llvm", guard_pages=True),
+    "guarded-lanes": Setting(backend="llvm", any_lanes=True, as_if_large=True, guard_pages=True),
+    "guarded-budget": Setting(backend="llvm", tight_budget=True, as_if_large=True, guard_pages=True),
 }
 if ARCH != "cpu":
     SETTINGS = {name: s for name, s in SETTINGS.items() if s.backend != "llvm" and not s.as_if_gpu}

@@ -1,19 +1,15 @@
 """The edges of vector code, where a lane that should be idle could touch memory or trap."""
 
-import ctypes
-import mmap
-import sys
-
 import numpy as np
 import pytest
 import taichi as ti
+from guard_pages import guarded
 from isolation import run_script
 from llvmlite.binding import get_host_cpu_features
 from numpy.testing import assert_allclose
 
 import ti_adstack
 
-PAGE_NOACCESS = 1
 SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129]
 
 
@@ -22,20 +18,6 @@ def each_cpu(request, monkeypatch):
     if request.param and not get_host_cpu_features().get(request.param):
         pytest.skip(f"this CPU has no {request.param}")
     monkeypatch.setenv("TI_ADSTACK_CPU", request.param)
-
-
-def before_a_guard_page(values):
-    """A copy whose last element is the last that the process may touch."""
-    size = -(-max(values.nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    page, length = ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE)
-    if sys.platform == "win32":
-        assert ctypes.windll.kernel32.VirtualProtect(page, length, PAGE_NOACCESS, ctypes.byref(ctypes.c_uint32()))
-    else:
-        assert ctypes.CDLL(None).mprotect(page, length, 0) == 0
-    guarded = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    guarded[...] = values
-    return guarded
 
 
 @ti.kernel
@@ -80,7 +62,7 @@ def test_sizes_around_every_vector_width_and_empty_or_negative_ranges(start, eac
     x.from_numpy(values)
     shapes = [(n, m) for n, m in zip(SIZES, SIZES[::-1], strict=True)] + [(n, n) for n in SIZES]
     for shape, first in ((shape, first) for shape in shapes for first in (0, 3)):
-        w = before_a_guard_page(rng.uniform(0.1, 0.5, shape).astype(real))
+        w = guarded(rng.uniform(0.1, 0.5, shape).astype(real))
         summed = np.zeros_like(values)
         summed[first : shape[0], first : shape[1]] = 2 * w[first:, first:] * values[first : shape[0], first : shape[1]]
         for kernel, expected in ((rows, rows_gradient(values, w, first)), (cells, summed)):
@@ -100,7 +82,7 @@ def test_idle_lanes_with_wild_indices_and_zero_divisors(start, each_cpu):
     x.fill(2)
 
     @ti.kernel
-    def guarded(pick: ti.types.ndarray(), divisor: ti.types.ndarray()):
+    def masked(pick: ti.types.ndarray(), divisor: ti.types.ndarray()):
         for i in y:
             if divisor[i] > 0:
                 y[i] = x[pick[i] // divisor[i]] ** 2 / divisor[i]
@@ -109,7 +91,7 @@ def test_idle_lanes_with_wild_indices_and_zero_divisors(start, each_cpu):
             y[i] += x[pick[i] % divisor[i]] if divisor[i] > 0 else 0
 
     y.grad.fill(1)
-    guarded.grad(picks, divisors)
+    masked.grad(picks, divisors)
     expected = np.zeros(n)
     for pick, divisor in zip(picks[divisors > 0], divisors[divisors > 0], strict=True):
         np.add.at(expected, [pick // divisor, pick, pick % divisor], [4 / divisor, divisor, 1])
