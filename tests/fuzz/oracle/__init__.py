@@ -56,7 +56,7 @@ def evaluate(source, start=None, detour=False, backwards=False):
         if name in start.active:
             end.active[name] = array.active
             # A cell may get no gradient for its value at the start if the step activates it, or leaves it inactive.
-            changed = np.where(start.active[name], ~array.active, array.woken)
+            changed = (array.woken & ~start.active[name]) | (array.was_emptied & ~array.active)
             also_right += [(name, tuple(at), 0.0) for at in np.argwhere(changed)]
         # A write sets an input unless a launch may have used the element, which the data cannot tell.
         for at, cell in array.possible_inputs:

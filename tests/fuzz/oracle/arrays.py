@@ -123,7 +123,7 @@ class SparseArray(Array):
     def __init__(self, spec, start, taichi):
         super().__init__(spec, start, taichi)
         self.active, self.woken = start.active[spec.name].copy(), np.zeros(spec.shape, bool)
-        self._is_looped_over = False
+        self._is_looped_over = self.was_emptied = False
 
     def indices(self):
         self._is_looped_over = True
@@ -155,4 +155,4 @@ class SparseArray(Array):
             for index in self.cells:
                 if self.spec.held == "dynamic" or tuple(i // BLOCK for i in index[: self.active.ndim]) in blocks:
                     self.cells[index] = 0.0
-        self.active[...] = False
+        self.active[...], self.was_emptied = False, True
