@@ -43,8 +43,10 @@ class _Precedent(NamedTuple):
 class Tape:
     """Runs steps while saving what their adjoints need, and then runs the adjoints in reverse, within a budget."""
 
-    def __init__(self, budget: int, is_hard: bool, allocate: Allocate, page: int = 1) -> None:
+    def __init__(self, budget: int, is_hard: bool, allocate: Allocate, page: int = 1, whole_budget: int = 0) -> None:
+        """`whole_budget` is the user's, where this Tape has only a share of it."""
         self.budget, self.is_hard, self._allocate, self._page = budget, is_hard, allocate, page
+        self._whole_budget = whole_budget
         self.steps: list[Step] = []  # of this round
         self._precedent: _Precedent | None = None
         self._expected: Sequence[Hashable] = ()
@@ -181,12 +183,14 @@ class Tape:
         descent = Descent(history, stacks, _MOST_PASSES_IF_HARD if self.is_hard else _MOST_PASSES_IF_SOFT)
         if self.is_hard and is_shared and descent.nbytes + stacks > self.budget:
             [((name, where), _)] = history.statistics.saved.most_common(1)
+            whole = self._whole_budget or self.budget
             # A larger budget keeps more logs and snapshots: up to an eighth and a third of itself.
+            enough = 2 * (descent.nbytes + stacks) * whole // max(self.budget, 1)
             raise BudgetError(
                 f"the old values of `{name}`, which this line overwrites, do not fit "
-                f"memory_budget={format_size(self.budget)}, even with checkpoints.",
+                f"memory_budget={format_size(whole)}, even with checkpoints.",
                 where,
-                f"A budget of {(descent.nbytes + stacks) * 2} bytes would do.",
+                f"A budget of {enough} bytes would do.",
             )
         for step in steps:
             step.compile_adjoint()

@@ -197,3 +197,24 @@ def test_a_seed_from_a_float_with_a_gradient_is_refused(installed):
     with pytest.raises(UnsupportedError, match=r"(?s)makes this seed.*2 \* chain.stiffness"), ti.ad.Tape(chain.loss):
         chain.energy.grad[None] = 2 * chain.stiffness[None]
         chain.by_grad()
+
+
+def test_a_refusal_of_an_inner_tape_speaks_of_the_users_budget(start):
+    def run(budget):
+        start(memory_budget=budget)
+        x = ti.field(ti.f32, 256, needs_grad=True)
+        energy, loss = (ti.field(ti.f32, (), needs_grad=True) for _ in range(2))
+
+        @ti.kernel
+        def bend():
+            for i in x:
+                x[i] = ti.sin(x[i])
+                energy[None] += x[i]
+
+        with ti.ad.Tape(loss), ti.ad.Tape(energy, clear_gradients=False):
+            bend()
+
+    with pytest.raises(ti_adstack.errors.BudgetError, match=r"memory_budget=8\.0 KB") as refusal:
+        run(8000)
+    [advised] = [int(word) for word in refusal.value.fix.split() if word.isdigit()]
+    assert advised > 8000

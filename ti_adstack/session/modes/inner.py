@@ -44,6 +44,11 @@ class InnerResources:
         self.budget, self.is_hard = options.budget // 4, options.memory_budget is not None
         self.heap = Heap(registry.scratch.allocate, self.budget, registry.device.page)
         self.spare_bytes = self.budget // 4  # for Tapes that stay ready to be run again
+        self._whole_budget = options.budget
+
+    def new_tape(self) -> Tape:
+        allocate, page = self.registry.scratch.allocate, self.registry.device.page
+        return Tape(self.budget - self.budget // 4, self.is_hard, allocate, page, self._whole_budget)
 
 
 class Rerun:
@@ -62,12 +67,7 @@ class Rerun:
 
     def __call__(self) -> None:
         resources = self._resources
-        tape = self._ready or Tape(
-            resources.budget - resources.budget // 4,
-            resources.is_hard,
-            resources.registry.scratch.allocate,
-            resources.registry.device.page,
-        )
+        tape = self._ready or resources.new_tape()
         tape.begin()
         try:
             if not tape.follow_all(self._keys):
