@@ -11,6 +11,7 @@ import taichi as ti
 
 import ti_adstack
 from ti_adstack.errors import OverwriteError, UnsupportedError
+from ti_adstack.tape.entries import Entry
 
 from . import oracle
 from .case import array_specs, import_case, initial_state
@@ -25,6 +26,7 @@ ABSOLUTE_TOLERANCE = 1e-9
 # the first in which a Tape with checkpoints reuses its commands.
 ROUNDS = ((0, False), (0, False), (1, False), (0, False), (0, True), (1, False))
 
+_MOST_BUDGETS = 4  # Stacks, records and a later round may each ask for more.
 _compiled = {}
 
 
@@ -39,12 +41,15 @@ def check(path, setting_name):
     setting = SETTINGS[setting_name]
     # Too little to save each of the 8-byte elements that the launches overwrite.
     budget = 1 << max(9, (3 * rounds[0][1].elements_written).bit_length())
-    outcome = _check_rounds(module, rounds, setting, budget)
-    if outcome.status == "refused" and (
-        advised := re.search(r"(?:budget of|would do is|alone needs) (\d+) bytes", outcome.detail)
-    ):
-        outcome = _check_rounds(module, rounds, setting, budget=int(advised[1]))
-    return outcome
+    for _ in range(_MOST_BUDGETS):
+        outcome = _check_rounds(module, rounds, setting, budget)
+        if (outcome.status, outcome.kind) != ("refused", "BudgetError"):
+            return outcome
+        wording, advised = re.findall(r"(budget of|would do is|alone needs) (\d+) bytes", outcome.detail)[-1]
+        if int(advised) <= budget:
+            break
+        budget = int(advised) * (8 if wording == "alone needs" else 1)
+    return Outcome("failed", "the advised budget does not do", outcome.detail)
 
 
 def _expected_rounds(source, module):
@@ -93,7 +98,8 @@ def _taped(module, arrays, setting):
 def _check_rounds(module, rounds, setting, budget):
     pool, specs = shared_pool(), array_specs(module)
     arrays = pool.arrays(specs)
-    with setting.installed(budget), warnings.catch_warnings(record=True) as caught:
+    spy = mock.patch.object(Entry, "replay", autospec=True, side_effect=Entry.replay)
+    with setting.installed(budget), spy as replay, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ti_adstack.AdstackWarning)
         run = _taped(module, arrays, setting)
         for number, (detour, expected) in enumerate(rounds):
@@ -107,7 +113,7 @@ def _check_rounds(module, rounds, setting, budget):
                 if expected.has_bare_calls and any("overwr" in message for message in said):
                     return Outcome("refused", "warned of an overwrite")
                 return Outcome("failed", wrong[0], " ".join([f"round {number}: {wrong[1]}", *" ".join(said).split()]))
-    return Outcome("passed")
+    return Outcome("passed", "with checkpoints" if replay.called else "")
 
 
 def _refusal(error, setting, got, expected):

@@ -32,7 +32,7 @@ class Mode:
 
 
 def _generated(flavour, seed, number, setting):
-    return generator.numbered_program(seed, number, flavour)
+    return generator.numbered_program(seed, number, flavour, is_long="budget" in setting)
 
 
 def _of_gradients(flavour, share):

@@ -27,10 +27,11 @@ SIBLINGS = 5  # Programs in a row with the same kernels, since compiling is most
 _TENSOR = "tensor" if importlib.util.find_spec("torch") else "ndarray"
 
 
-def numbered_program(seed, number, flavour="plain"):
-    """Any program of a campaign can be made on its own."""
+def numbered_program(seed, number, flavour="plain", is_long=False):
+    """Any program of a campaign can be made on its own. A long one gives a Tape on a small budget much to replay."""
     family = number if flavour == "plain" else number // SIBLINGS
-    return _program(*(Dice(random.Random(f"{flavour}/{seed}/{key}").randrange) for key in (family, [number])), flavour)
+    dice, own_dice = (Dice(random.Random(f"{flavour}/{seed}/{key}").randrange) for key in (family, [number]))
+    return _program(dice, own_dice, flavour, is_long)
 
 
 def _declarations(dice, size, width):
@@ -64,7 +65,7 @@ def _rehouse(dice, declarations, flavour):
             keywords["held"] = usual if dice.chance(70) else dice.pick((*kinds, "dynamic"))
 
 
-def _program(dice, own_dice, flavour):
+def _program(dice, own_dice, flavour, is_long):
     """`dice` picks what siblings share, and `own_dice` the rest."""
     size, width = dice.pick({"sparse": SPARSE_SHAPES, "nested": NESTED_SHAPES}.get(flavour, SHAPES))
     declarations = _declarations(dice, size, width)
@@ -90,7 +91,7 @@ def _program(dice, own_dice, flavour):
     dice, may_freeze = own_dice, not (is_plain or any(made.returns for made in kernels))
     frozen = dice.weighted((6, None), (3, "step"), (1, "tape")) if may_freeze else None
     reads = not (is_plain or is_nested or frozen) and dice.chance(50)
-    writer = StepWriter(dice, used, size, is_frozen=bool(frozen), reads=reads)
+    writer = StepWriter(dice, used, size, is_frozen=bool(frozen), reads=reads, is_long=is_long)
     helpers, step = nested_step(writer, kernels) if is_nested else ([], writer.step(kernels))
     for name in writer.deactivated:
         declarations[name]["seeded"] = False  # The seed would go with the cell.

@@ -9,17 +9,18 @@ from .statements import indent
 class StepWriter:
     """With `reads`, the local `r` is a float that carries a gradient through Python."""
 
-    def __init__(self, dice, arrays, size, is_frozen, reads):
+    def __init__(self, dice, arrays, size, is_frozen, reads, is_long):
         self.dice, self.arrays, self._size = dice, arrays, size
-        self._is_frozen, self._reads = is_frozen, reads
+        self._is_frozen, self._reads, self._is_long = is_frozen, reads, is_long
         self._used, self._covered = set(), set()  # The arrays that may have been touched, and surely everywhere.
         self.deactivated = set()
 
     def step(self, kernels):
         dice = self.dice
         order = (kernels + [dice.pick(kernels) for _ in range(dice.pick((0, 0, 1, 1, 2, 3)))])[:4]
-        # A longer run of steps gives a Tape on a small budget something to replay.
-        repeats = dice.between(3, 12 // len(order)) if dice.chance(35) else 1
+        repeats = dice.between(2, 3) if dice.chance(25) else 1
+        if self._is_long:
+            repeats = dice.between(10, 20) // len(order)
         if repeats > 1:
             self._used.update(self.arrays)
         head = [f"r = 0.25 * {self._read()}"] if self._reads else []
