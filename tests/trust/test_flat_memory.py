@@ -69,5 +69,7 @@ def test_new_floats_and_numpy_arrays_at_each_step(swings, is_taped):
             jolt(gain, w)
             jolt.grad(gain, w)
 
+    for _ in range(256):  # the events of a launch with arrays are larger than those that they push out
+        step()
     assert_flat(step)
     assert not arrays

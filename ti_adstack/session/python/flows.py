@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ti_adstack.session.python.floats import is_followed
-from ti_adstack.session.python.sources import Function, Site, Source, current_site, last_name
+from ti_adstack.session.python.sources import Frame, Function, Site, Source, current_site, last_name
 
 _NONE, _CARRIED, _CUT = range(3)
 
@@ -98,6 +98,27 @@ def _handed_in(node: ast.expr, parameters: Parameters, source: Source) -> list[a
     return [parent.value] if isinstance(parent, (ast.Assign, ast.AugAssign)) else []
 
 
+def _library_of(call: ast.Call, source: Source) -> str:
+    root = call.func
+    while isinstance(root, ast.Attribute):
+        root = root.value
+    return source.imports.get(last_name(root) or "", "").partition(".")[0]
+
+
+def _calls_of(functions: set[Function], frame: Frame) -> list[ast.expr]:
+    """Of several candidates, those that name one of the functions."""
+    names = {function.name for function in functions if isinstance(function, ast.FunctionDef)}
+    named: list[ast.expr] = [x for x in frame.expressions if isinstance(x, ast.Call) and last_name(x.func) in names]
+    return named or (frame.expressions if functions or len(frame.expressions) == 1 else [])
+
+
+def _origins(frame: Frame) -> set[ast.expr]:
+    """Of several candidates, one that only converts or computes cannot be where the value left."""
+    calls = (node for node in frame.expressions if isinstance(node, ast.Call) and len(frame.expressions) > 1)
+    others = (x for x in calls if last_name(x.func) == "float" or _library_of(x, frame.source) in _LIBRARIES)
+    return set(frame.expressions).difference(others)
+
+
 class _Flow:
     """How far each variable is from one exit: not made from it, carrying its gradient, or made from it without."""
 
@@ -108,15 +129,16 @@ class _Flow:
         self._levels: dict[Hashable, int] = defaultdict(
             int
         )  # by variable, by attribute, and by function for its result
-        self._origins = set() if exit.parameters else set(exit.site[0].expressions)
+        self._origins = set() if exit.parameters else _origins(exit.site[0])
         self._functions: dict[Function, Source] = {}
         self._known_calls: dict[ast.AST, set[Function]] = defaultdict(set)
         for stack in stacks:
             for frame, inner in zip(stack, (None, *stack), strict=False):
-                for node in frame.expressions:
-                    self._functions[frame.source.function_of(node)] = frame.source
-                    called = {inner.source.function_of(x) for x in inner.expressions} if inner else set()
-                    self._known_calls[node] |= called - {frame.source.function_of(node)}
+                own = {frame.source.function_of(node) for node in frame.expressions}
+                self._functions |= dict.fromkeys(own, frame.source)
+                called = {inner.source.function_of(node) for node in inner.expressions} if inner else set()
+                for node in _calls_of(called, frame):
+                    self._known_calls[node] |= called - own
         self._on_stacks, self._sources = set(self._functions), set(self._functions.values())
         for node in exit.site[0].expressions if exit.parameters else ():
             for array in _handed_in(node, exit.parameters, exit.site[0].source):
@@ -156,10 +178,7 @@ class _Flow:
         level = max(own, *(self.level(part, source) for part in parts))
         if name in _FLAT or (name in ("float", "item") and level == _CARRIED and not self._is_fragile):
             return _NONE
-        root = call.func
-        while isinstance(root, ast.Attribute):
-            root = root.value
-        library = source.imports.get(last_name(root) or "", "").partition(".")[0]
+        library = _library_of(call, source)
         is_cutting = self._is_fragile or (library in _LIBRARIES and not (library == "numpy" and is_followed(name)))
         return _CUT if level and is_cutting else level
 
