@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import taichi as ti
 
+from ti_adstack.compile.derived import DerivedInstance
 from ti_adstack.compile.notices import Warner
 from ti_adstack.errors import Location, calling_line
 from ti_adstack.host.stores import HostStore
@@ -41,7 +42,10 @@ def parameters_of(launch: Launch, args: tuple, arrays: Iterable[Buffer], with_fl
     """Those that were given these arrays. The arguments of one of Taichi's own kernels are not the user's."""
     if launch.instance.is_taichis_own:
         return None
-    given = {id(launch.instance.trace.arrays[buffer](args)) for buffer in arrays if buffer in launch.arrays}
+    getters = launch.instance.trace.arrays
+    homes = launch.instance.views.homes if isinstance(launch.instance, DerivedInstance) else {}
+    own = (homes[buffer].buffer if buffer in homes else buffer for buffer in arrays)
+    given = {id(getters[buffer](args)) for buffer in own if buffer in getters}
     named = enumerate(zip(reversed(launch.instance.kernel.arguments), reversed(args), strict=False))
     floats = (float, np.floating, ti.Matrix, ti.Struct, list, tuple) if with_floats else ()
     return tuple([(x.name, place) for place, (x, arg) in named if id(arg) in given or isinstance(arg, floats)])
