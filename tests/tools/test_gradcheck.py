@@ -174,13 +174,14 @@ def test_field_without_gradient_is_named(start):
     assert "cut at `middle`" in error.fix
 
 
-def test_value_that_passes_through_python_is_noticed(start):
+@pytest.mark.filterwarnings("ignore::ti_adstack.AdstackWarning")
+def test_value_that_python_cuts_off_is_noticed(start):
     start()
     x, y, loss = field(1, 1, 2), field(1), field()
 
     def forward():
         add_squares(x, loss)
-        y[0] = x[0]
+        y[0] = float(x[0])
         add_squares(y, loss)
 
     assert "Python" in failure(forward, loss=loss).fix
