@@ -86,6 +86,15 @@ def test_arithmetic_with_no_launch_at_all(start):
         assert_allclose(x.grad.to_numpy(), differences(lambda x, f=formula: f(*x)), rtol=1e-6)
 
 
+def test_a_double_of_numpys_to_the_left_of_a_float_of_any_width(installed):
+    x, loss = field(X), field(0.0)
+    with ti.ad.Tape(loss):
+        loss[None] = (
+            np.float64(2) * x[0] + np.float64(3) * (np.float32(1) * x[1]) + np.float64(1) * (np.float16(4) * x[2])
+        )
+    assert_allclose(x.grad.to_numpy(), [2, 3, 4])
+
+
 def test_a_value_that_is_used_in_some_rounds_only(installed):
     x, loss = field(X), field(0.0)
     for is_used in (False, False, True, True, False):

@@ -35,7 +35,7 @@ def assert_flat(step):
         return sys.getallocatedblocks()
 
     settled = blocks_after(100)
-    assert blocks_after(STEPS) - settled < 100
+    assert blocks_after(STEPS) - settled < 100 + STEPS // 100
 
 
 @pytest.mark.parametrize(

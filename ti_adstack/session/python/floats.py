@@ -13,6 +13,8 @@ from ti_adstack.errors import is_library
 
 Slopes = Callable[..., tuple]  # of the result and the operands, with one slope for each operand
 
+_DEFERS_TO_FLOATS = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+
 _SLOPES: dict[np.ufunc, Slopes] = {
     np.add: lambda y, a, b: (1, 1),
     np.subtract: lambda y, a, b: (1, -1),
@@ -149,7 +151,7 @@ def _both_ways(function: Callable[..., Any], ufunc: np.ufunc) -> tuple[Callable[
 
 
 class Tracked:
-    """Mixed into `float`, or into one of numpy's floats. Once its Tape has ended, it is that and no more."""
+    """Mixed into `float`, or into `np.float64`. Once its Tape has ended, it is that and no more."""
 
     __slots__ = ()
     ledger: Ledger
@@ -219,8 +221,8 @@ def _apply(function: Callable[..., Any], slopes: Slopes, operands: tuple) -> Any
 
 
 def _tracked(value: Any, ledger: Ledger, node: int) -> Tracked:
-    base: Any = type(value)
-    tracked = _tracked_class(base)(value)
+    # An `np.float64` to the left of an operator gives way to its own subclasses, and takes most others as plain.
+    tracked = _tracked_class(float if type(value) is float and _DEFERS_TO_FLOATS else np.float64)(value)
     tracked.plain, tracked.ledger, tracked.node = value, ledger, node
     return tracked
 
