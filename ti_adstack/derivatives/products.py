@@ -11,7 +11,8 @@ import taichi as ti
 from ti_adstack.compile.derived import Home
 from ti_adstack.derivatives.operands import require_function
 from ti_adstack.errors import OptionError, calling_line
-from ti_adstack.executor.commands import Command
+from ti_adstack.executor.commands import Command, nothing
+from ti_adstack.executor.interrupts import run_and_clean_up
 from ti_adstack.host import arrays, fields, kernels, state, twins
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore
@@ -64,7 +65,7 @@ def along(inputs: Sequence[Any], vectors: Sequence[Any], with_gradients: bool = 
                 motion.set_tangent(memory, vector, f"input {position}")
             yield motion
     finally:
-        motion.put_back()
+        run_and_clean_up(nothing, motion.put_back)
 
 
 class Motion:
@@ -140,7 +141,8 @@ class Motion:
     def put_back(self) -> None:
         with kernels.unobserved():
             while self._undo:
-                self._undo.pop()()
+                self._undo[-1]()
+                self._undo.pop()
 
     # For the mode
 
