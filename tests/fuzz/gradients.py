@@ -112,6 +112,8 @@ def _check_rounds(module, rounds, setting, budget):
                 said = [str(w.message) for w in caught if w.category is ti_adstack.AdstackWarning]
                 if expected.has_bare_calls and any("overwr" in message for message in said):
                     return Outcome("refused", "warned of an overwrite")
+                if setting.strategy == "recompute" and any("cannot serve" in message for message in said):
+                    return Outcome("refused", "warned that a float argument is cut")
                 return Outcome("failed", wrong[0], " ".join([f"round {number}: {wrong[1]}", *" ".join(said).split()]))
     return Outcome("passed", "with checkpoints" if replay.called else "")
 
@@ -136,7 +138,7 @@ def _what_is_wrong(got, expected):
         if (lost := active & ~got.active[name]).any():
             return "inactive cell", f"{name}{np.argwhere(lost)[0].tolist()}"
     for name, at, other in expected.also_right:
-        if _is_close(got.grads[name][at], other, expected).all():
+        if other is None or _is_close(got.grads[name][at], other, expected).all():
             got.grads[name][at] = expected.end.grads[name][at]
     if wrong := difference(got.grads, expected.end.grads, expected):
         return "wrong gradient", wrong

@@ -23,6 +23,8 @@ class Setting:
     strategy: str = "auto"
     backend: str = "auto"
     deterministic: bool = False
+    forward: str = "auto"
+    checks: bool = False  # for races and for values that are not finite, neither of which programs have
     tight_budget: bool = False
     cpu: str = ""
     as_if_large: bool = False  # several workers and private copies, which programs this small would never get
@@ -39,6 +41,7 @@ class Setting:
     def installed(self, budget):
         """`budget` is a tight one for the program. It stays installed, which keeps what is known of the fields."""
         options = {"strategy": self.strategy, "backend": self.backend, "deterministic": self.deterministic}
+        options |= {"forward": self.forward, "check_races": self.checks, "check_finite": self.checks}
         with mock.patch.dict(os.environ, TI_ADSTACK_CPU=self.cpu), contextlib.ExitStack() as patches:
             if self.as_if_large:
                 patches.enter_context(
@@ -79,6 +82,9 @@ SETTINGS = {
     "budget": Setting(tight_budget=True),
     "budget-taichi": Setting(backend="taichi", tight_budget=True),
     "budget-workers": Setting(tight_budget=True, as_if_large=True),
+    "budget-stock-forward": Setting(forward="taichi", tight_budget=True),
+    "stock-forward": Setting(forward="taichi"),
+    "checks": Setting(checks=True),
     "guarded": Setting("stack", "llvm", guard_pages=True),
     "guarded-lanes": Setting(backend="llvm", any_lanes=True, as_if_large=True, guard_pages=True),
     "guarded-budget": Setting(backend="llvm", tight_budget=True, as_if_large=True, guard_pages=True),

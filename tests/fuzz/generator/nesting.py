@@ -23,7 +23,7 @@ def nested_step(writer, kernels):
     """The kernels that it adds, and its lines. The random kernels add to `energy`."""
     dice, arrays = writer.dice, writer.arrays
 
-    is_bare = dice.chance(30)
+    is_bare = dice.chance(20)
     clears = is_bare or dice.chance(50)  # A gradient that a bare call leaves alone would seed the outer Tape.
 
     def descend(x, entry):

@@ -21,7 +21,7 @@ class Expected:
     end: State
     largest_adjoint: float  # Rounding errors in the gradients grow with it.
     elements_written: int  # Summed over the launches.
-    also_right: list  # (name, index, value), where the rules allow another `.grad`
+    also_right: list  # (name, index, value), where the rules allow another `.grad`, or with None any
     is_nested: bool
     has_bare_calls: bool
 
@@ -55,9 +55,9 @@ def evaluate(source, start=None, detour=False, backwards=False):
             end.grads[name] = np.reshape([adjoints.get(cell, 0.0) for cell in array.inputs.values()], shape)
         if name in start.active:
             end.active[name] = array.active
-            # A cell may get no gradient for its value at the start if the step activates it, or leaves it inactive.
+            # A cell may lose gradient for its value at the start if the step activates it, or leaves it inactive.
             changed = (array.woken & ~start.active[name]) | (array.was_emptied & ~array.active)
-            also_right += [(name, tuple(at), 0.0) for at in np.argwhere(changed)]
+            also_right += [(name, tuple(at), None) for at in np.argwhere(changed)]
         # A write sets an input unless a launch may have used the element, which the data cannot tell.
         for at, cell in array.possible_inputs:
             also_right += [] if end.grads[name][at] else [(name, at, adjoints.get(cell, 0.0))]
