@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from ti_adstack.errors import OverwriteError, UnsupportedError
 from ti_adstack.tape.entries import Entry
 
 from . import oracle
-from .case import array_specs, import_case, initial_state
+from .case import State, array_specs, import_case, initial_state
 from .outcome import Outcome, raised
 from .pool import shared_pool
 from .settings import SETTINGS, STOCK
@@ -109,6 +110,8 @@ def _check_rounds(module, rounds, setting, budget):
             except ti_adstack.AdstackError as error:
                 return _refusal(error, setting, pool.read(specs), expected)
             if wrong := _what_is_wrong(pool.read(specs), expected):
+                if _is_chaotic(module, detour, expected):
+                    return Outcome("discarded", "chaos")
                 said = [str(w.message) for w in caught if w.category is ti_adstack.AdstackWarning]
                 if expected.has_bare_calls and any("overwr" in message for message in said):
                     return Outcome("refused", "warned of an overwrite")
@@ -116,6 +119,17 @@ def _check_rounds(module, rounds, setting, budget):
                     return Outcome("refused", "warned that a float argument is cut")
                 return Outcome("failed", wrong[0], " ".join([f"round {number}: {wrong[1]}", *" ".join(said).split()]))
     return Outcome("passed", "with checkpoints" if replay.called else "")
+
+
+def _is_chaotic(module, detour, expected):
+    """Whether the oracle itself would fail the check, if its inputs were off by some dozens of last bits."""
+    start, source = expected.start, Path(module.__file__).read_text()
+    nudged = {name: x * (1 + 1e-14) if x.dtype.kind == "f" else x for name, x in start.values.items()}
+    try:
+        end = oracle.evaluate(source, State(nudged, start.grads, start.active), detour).end
+    except oracle.Discard:
+        return True
+    return bool(_what_is_wrong(end, expected))
 
 
 def _refusal(error, setting, got, expected):
