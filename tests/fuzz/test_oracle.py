@@ -50,6 +50,9 @@ def test_gradients_match_finite_differences(sample):
     # Differences see through an array that has no gradient, and cannot move a value written from Python.
     hidden = re.compile(r"'c':|\] .?= 0\.(4375|75 \* r)$", re.MULTILINE)
     usable = [(source, expected) for source, expected in sample if not hidden.search(source)]
+    usable = [
+        (source, expected) for source, expected in usable if expected.largest_adjoint < 1e3
+    ]  # or STEP is too long
     assert len(usable) > 25
     for source, expected in usable:
         direction = {name: rng.normal(size=grad.shape) for name, grad in expected.end.grads.items()}
