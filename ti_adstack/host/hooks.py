@@ -103,8 +103,9 @@ def _attach_to_kernels(listener: Listener, patches: Patches) -> None:
                     and (known := known_launch(kernel, args) or stand_in(kernel, args))
                 ):
                     runtime = kernel.runtime
-                    if runtime.target_tape and not runtime.grad_replaced:
-                        runtime.target_tape.insert(kernel, args)
+                    if (tape := runtime.target_tape) and not runtime.grad_replaced:
+                        tape.modes.append(_NONE)  # as `Tape.insert` does without validation
+                        tape.calls.append((kernel, args))
                     return run(known, args)
                 return call(kernel, args, keywords)
             except KeyboardInterrupt as interrupt:

@@ -20,7 +20,7 @@ def derive(launch: Launch, instance: DerivedInstance) -> Launch:
     model = instance.model(launch.arrays, False)
     other = copy.copy(launch)
     other.instance, other.is_replayed, other.derived, other.untaped = instance, False, {}, None
-    other.case = model.case(launch.bindings)
+    other.case, other.changes_gradients = model.case(launch.bindings), model.changes_gradients
     if launch.arrays:
         homes = instance.views.homes
         used = [part for buffer in model.touched if buffer.space is Space.ARRAY for part in (buffer, buffer.grad)]

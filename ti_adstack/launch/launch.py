@@ -26,6 +26,7 @@ class Launch:
         "arrays",
         "bindings",
         "case",
+        "changes_gradients",
         "derived",
         "effects",
         "has_external",
@@ -48,6 +49,7 @@ class Launch:
         self.stock_args = instance.binder.held_weakly(args) if is_lasting else args
         self.case = instance.model(self.arrays, repeatable=False).case(self.bindings)
         model = self.case.model
+        self.changes_gradients = model.changes_gradients  # here, since every call asks
         self.has_external = any(array.is_external for array in self.arrays.values())
         self.is_fill = instance.is_taichis_own and model.writes_gradients and not model.activity.values
         self.meets_python = self.has_external or self.is_fill or instance.kernel.return_type is not None

@@ -74,8 +74,9 @@ class Journal:
         try:
             if launch.meets_python or (launch.takes_floats and self.python.exits):
                 return self.python.launch(launch, args, is_differentiated, in_block, self._carry_out)
-            step = self.tape.follow(launch if is_differentiated else (launch,))
-            return (step or self._record(launch, is_differentiated)).result
+            if not self.tape.follow(launch if is_differentiated else (launch,)):
+                self._record(launch, is_differentiated)
+            return None  # a kernel with a result meets Python
         except BaseException:
             self.failure = self.failure or _broken_by(launch.instance)
             raise

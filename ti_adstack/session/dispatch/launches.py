@@ -32,6 +32,7 @@ class LaunchHooks(TapeHooks):
             runtime.target_tape is None
             and self._journal is None
             and not (self.mode or self.watcher)
+            and not (args and args[0] is self.loss_being_cleared)
             and self._is_left_to_taichi(instance)
         ):
             self._note_call(instance, args)
@@ -66,7 +67,7 @@ class LaunchHooks(TapeHooks):
             registry.leftovers.forget(written)
         if self.watcher:
             launch = self.watcher.before_launch(launch, args)
-        if self.mode or (launch.case.model.changes_gradients and self._starts_nesting(launch)):
+        if self.mode or (launch.changes_gradients and self._starts_nesting(launch)):
             routed = self.mode.route(launch, args)
             if not isinstance(routed, Launch):
                 return routed()

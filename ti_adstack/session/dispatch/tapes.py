@@ -38,6 +38,9 @@ class Opener(NamedTuple):
 class TapeHooks(ModeSwitch, Watching):
     """The part of the dispatcher that opens, evaluates and closes Tapes."""
 
+    # While a Tape opens. Its fill is ours to run, since waking Taichi's threads takes a tenth of a small step.
+    loss_being_cleared: Any = None
+
     def open_tape(self, tape: Any, enter: Callable[[], Any]) -> Any:
         tape.adstack_in_block, tape.adstack_thread = state.runtime().grad_replaced, threading.get_ident()
         other = state.runtime().target_tape or (self._journal and self._journal.host_tape)
@@ -56,8 +59,12 @@ class TapeHooks(ModeSwitch, Watching):
         elif state.runtime().target_tape is not None:
             reason = "this Tape is inside another, and Taichi stops recording the outer one when this one closes."
             self.registry.warn(reason, calling_line(), "Call ti_adstack.install(), with which Tapes nest.")
-        with self.unscripted():
-            entered = enter()
+        self.loss_being_cleared = tape.loss if self.installed is not None else None
+        try:
+            with self.unscripted():
+                entered = enter()
+        finally:
+            self.loss_being_cleared = None
         if self.script:
             self.script.open_tape(tape)
         return entered
