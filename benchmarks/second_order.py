@@ -6,8 +6,7 @@ JAX's are `jit` of the loss, its `jvp`, its `grad` and the `jvp` of that. The pr
 import sys
 
 from suite import output, peers, rollouts
-from suite.isolated import run_isolated
-from suite.measure import relative_error, verdict
+from suite.rollouts.compared import measure_each
 
 PEERS = ("jax", "frozen")
 PASSES = ("forward", "tangent", "gradient", "hvp")
@@ -28,20 +27,8 @@ def parse_arguments():
 
 
 def measure_program(program, options):
-    reference = None
-    for peer in options.peers:
-        case = {"program": program, "scale": options.scale, "threads": options.threads, "peer": peer}
-        result = run_isolated(
-            "suite.rollouts.second_order:measure",
-            {**case, "arch": options.arch, "repeats": options.repeats},
-            timeout=options.timeout,
-            environment=peers.environment(peer, options.arch),
-        )
-        if found := result.pop("results", None):
-            result.update(verdict(relative_error(found, reference), TOLERANCE) if reference else {})
-            reference = reference or found
-        print(f"{program}, {peer}: {result['status']}", file=sys.stderr)
-        yield {**case, **result}
+    runs = [(options.threads, peer) for peer in options.peers]
+    return measure_each("suite.rollouts.second_order:measure", program, runs, options, TOLERANCE)
 
 
 def print_table(results, options):

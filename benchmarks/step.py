@@ -8,8 +8,7 @@ import itertools
 import sys
 
 from suite import output, peers, rollouts
-from suite.isolated import run_isolated
-from suite.measure import relative_error, verdict
+from suite.rollouts.compared import measure_each
 
 PEERS = ("stock", "jax", "ti_adstack", "frozen")
 TOLERANCE = 1e-3  # f32 trajectories drift apart over a thousand steps
@@ -31,20 +30,8 @@ def parse_arguments():
 
 
 def measure_program(program, options):
-    reference = None
-    for threads, peer in itertools.product(options.threads, options.peers):
-        case = {"program": program, "scale": options.scale, "threads": threads, "peer": peer}
-        result = run_isolated(
-            "suite.rollouts.worker:measure",
-            {**case, "arch": options.arch, "repeats": options.repeats},
-            timeout=options.timeout,
-            environment=peers.environment(peer, options.arch),
-        )
-        if found := result.pop("results", None):
-            result.update(verdict(relative_error(found, reference), TOLERANCE) if reference else {})
-            reference = reference or found
-        print(f"{program}, {peer}: {result['status']}", file=sys.stderr)
-        yield {**case, **result}
+    runs = itertools.product(options.threads, options.peers)
+    return measure_each("suite.rollouts.worker:measure", program, runs, options, TOLERANCE)
 
 
 def print_tables(results, options):
