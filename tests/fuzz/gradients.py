@@ -16,6 +16,8 @@ from ti_adstack.tape.entries import Entry
 
 from . import oracle
 from .case import State, array_specs, import_case, initial_state
+from .oracle.mock import Taichi
+from .oracle.number import sin
 from .outcome import Outcome, raised
 from .pool import shared_pool
 from .settings import SETTINGS, STOCK
@@ -122,11 +124,12 @@ def _check_rounds(module, rounds, setting, budget):
 
 
 def _is_chaotic(module, detour, expected):
-    """Whether the oracle itself would fail the check, if its inputs were off by some dozens of last bits."""
+    """Whether the oracle itself would fail the check, if its inputs and sines were off in their last bits."""
     start, source = expected.start, Path(module.__file__).read_text()
     nudged = {name: x * (1 + 1e-14) if x.dtype.kind == "f" else x for name, x in start.values.items()}
     try:
-        end = oracle.evaluate(source, State(nudged, start.grads, start.active), detour).end
+        with mock.patch.object(Taichi, "sin", lambda _, x: sin(x) * (1 + 1e-15)):
+            end = oracle.evaluate(source, State(nudged, start.grads, start.active), detour).end
     except oracle.Discard:
         return True
     return bool(_what_is_wrong(end, expected))

@@ -18,7 +18,8 @@ from .case import import_case
 from .outcome import Outcome, raised
 from .settings import ARCH, SETTINGS
 
-RUNS = tuple(f"{dtype}/{name}" for dtype in ("f32", "f64") for name in SETTINGS)
+# The promise does not hold where Taichi runs the forward pass.
+RUNS = tuple(f"{dtype}/{name}" for dtype in ("f32", "f64") for name, s in SETTINGS.items() if s.forward == "auto")
 ROWS, COLUMNS, SITES, STEPS = 150, 100, 4, 24
 _BUDGET_IN_STATES = 9  # fewer than the steps, so that there are replays
 

@@ -18,7 +18,7 @@ class Mode:
     check: Callable  # (path, setting, and what `on_stock` gave) -> Outcome
     settings: tuple  # Programs take them in turn.
     share: int  # of a mixed campaign, in per cent
-    lifetime: int = 1000  # checks that one process can stand
+    lifetime: int = 500  # checks that one process can stand
     streak: int = 1  # programs in a row with one setting, where a change is costly
     on_stock: Callable | None = None  # (path, setting) -> what to compare with. It runs in a process of its own.
     simplifies: bool = True  # Whether shrinking may replace an expression by a part of it.
