@@ -1,14 +1,15 @@
 """Random loads, stores and additions give what the interpreter gives, whatever the lanes, bundles and workers."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
-from llvmlite.binding import get_host_cpu_features
 from numpy.testing import assert_array_equal
 
 from ti_adstack.backends.llvm.executable import LlvmExecutable
 from ti_adstack.errors import Location
+from ti_adstack.executor import jit
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.interpreter import interpret
 from ti_adstack.ir.nodes import TRUE, Buffer, Param, Program, Space, const, i32
@@ -92,11 +93,11 @@ def check(seed):
         assert_array_equal(arrays[buffer], expected[buffer], err_msg=f"{buffer.name}, seed {seed}")
 
 
-@pytest.mark.parametrize(("cpu", "seeds"), [("", range(8)), ("avx2", range(8, 11)), ("sse2", range(11, 14))])
-def test_random_accesses(monkeypatch, cpu, seeds):
-    if cpu and not get_host_cpu_features().get(cpu):
-        pytest.skip(f"this CPU has no {cpu}")
-    monkeypatch.setenv("TI_ADSTACK_CPU", cpu)
+@pytest.mark.parametrize(("vector_bits", "seeds"), [(512, range(5)), (256, range(5, 10)), (128, range(10, 14))])
+def test_random_accesses(monkeypatch, vector_bits, seeds):
+    """LLVM splits the vectors that the host has no registers for, so every width can be tried on any CPU."""
+    processor = dataclasses.replace(jit.target(), vector_bits=vector_bits)
+    monkeypatch.setattr(jit, "target", lambda: processor)
     monkeypatch.setattr(schedule, "_OPERATIONS_PER_WORKER", 1)
     monkeypatch.setattr(schedule, "_OPERATIONS_PER_COPIED", 0)
     for seed in seeds:

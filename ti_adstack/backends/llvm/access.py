@@ -72,7 +72,7 @@ def store(f: Function, address: Address, columns: Columns) -> None:
         return
     columns = {position: f.splat(value, mask.lanes) for position, value in columns.items()}
     if stride and address.interleaves(columns):
-        f.masked_store(address.pointer(f), _wide(f, columns, stride), _wide_mask(f, mask, stride, columns))
+        _store_stretch(f, address.pointer(f), _wide(f, columns, stride), _wide_mask(f, mask, stride, columns))
     elif max(columns) == 0:
         f.masked_store(f.offset(base, offsets(f, address)), columns[0], mask)
     else:
@@ -110,7 +110,15 @@ def add(f: Function, address: Address, columns: Columns) -> None:
 
 
 def _add_stretch(f: Function, pointer: Operand, terms: Operand, mask: Operand) -> None:
-    f.masked_store(pointer, f.add(f.masked_load(pointer, mask), terms), mask)
+    _store_stretch(f, pointer, f.add(f.masked_load(pointer, mask), terms), mask)
+
+
+def _store_stretch(f: Function, pointer: Operand, values: Operand, mask: Operand) -> None:
+    """Before AVX-512 a masked store may take ten times as long as a plain one, and most masks are full."""
+    if f.module.vector_bits >= 512 or mask.is_constant or mask.lanes > 64:
+        f.masked_store(pointer, values, mask)
+    else:
+        f.when(f.all(mask), lambda: f.store(pointer, values), lambda: f.masked_store(pointer, values, mask))
 
 
 def _shifted(f: Function, columns: Columns, start: int, count: int) -> Iterator[Operand]:

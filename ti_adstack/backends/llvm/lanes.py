@@ -107,7 +107,7 @@ class LaneChooser:
         # Several vectors at once hide the latency of what a loop carries, or its overhead, but cost compile time.
         limits = _NESTED_BODIES if not is_flat else _FLAT_BODIES if is_long else ()
         if is_flat and runs >= _LONG_STREAM and any(self._is_once_a_vector(inner, counter) for inner in ops):
-            limits = (_FLAT_BODIES[1], _LIGHT_BODY)
+            limits = (_FLAT_BODIES[1] if self.vector_bits >= 512 else _LIGHT_BODY, _LIGHT_BODY)
         width = self._width(op, counter, native, native * 2 ** sum(size < limit for limit in limits))
         found = narrow.bundles if width >= native else self._bundles(op, counter, width)
         return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)

@@ -4,9 +4,10 @@ That replaces a gather or a scatter for each column. The functions are compiled 
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, sequence, tag
+from ti_adstack.backends.llvm.transposes import block_size, blocks_of_rows, columns_of
 
 Columns = Mapping[int, Operand]  # a vector for each position in the row that is used
 
@@ -16,7 +17,8 @@ def gather(f: Function, base: Operand, offsets: Operand, mask: Operand, span: in
     if not mask.is_all_true:
         offsets = f.select(mask, offsets, f.splat(f.extract(offsets, f.first_lane(mask)), lanes))
     columns = f.scratch(element, padded(span) * lanes, 1)
-    f.call_shared(_gathering(element, offsets.element, lanes, span), columns, base, f.in_memory(offsets, 0))
+    function = _gathering(element, offsets.element, lanes, span, f.module.vector_bits)
+    f.call_shared(function, columns, base, f.in_memory(offsets, 0))
     return [f.load(f.offset(columns, position * lanes), lanes) for position in range(span)]
 
 
@@ -26,7 +28,7 @@ def scatter(f: Function, base: Operand, offsets: Operand, mask: Operand, columns
     memory = f.scratch(element, padded(positions[-1] + 1) * lanes, 1)
     for position, column in columns.items():
         f.store(f.offset(memory, position * lanes), column)
-    function = _scattering(element, offsets.element, lanes, positions, cell, f.module.vector_bits >= 512)
+    function = _scattering(element, offsets.element, lanes, positions, cell, f.module.vector_bits)
     f.call_shared(function, memory, base, f.in_memory(offsets, 0), f.bits(mask))
 
 
@@ -37,7 +39,7 @@ def sum_of_rows(f: Function, columns: Columns) -> Operand:
     vectors = [columns.get(position, constant(element, 0, lanes)) for position in range(count)]
     while lanes > max(count, f.module.vector_bits // 32) or (lanes > count == 1):
         lanes //= 2
-        vectors = [f.add(*(f.shuffle(v, v, range(start, start + lanes)) for start in (0, lanes))) for v in vectors]
+        vectors = [f.add(*(f.part(v, start, lanes) for start in (0, lanes))) for v in vectors]
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [f.add(*(f.shuffle(a, b, range(k, 2 * lanes, 2)) for k in (0, 1))) for a, b in pairs]
@@ -50,24 +52,8 @@ def sum_of_rows(f: Function, columns: Columns) -> Operand:
 def write_row(f: Function, pointer: Operand, row: Operand, positions: Collection[int], adds: bool, cell: int) -> None:
     """In pieces, none of which reaches from one cell into the next. Other positions may be another thread's."""
     for start, count in _pieces(positions, cell):
-        place, piece = f.offset(pointer, start), f.shuffle(row, row, range(start, start + count))
+        place, piece = f.offset(pointer, start), f.part(row, start, count)
         f.store(place, f.add(f.load(place, count), piece) if adds else piece)
-
-
-def interleaved(f: Function, vectors: Sequence[Operand]) -> list[Operand]:
-    """Lane 0 of every vector, then lane 1 of every vector, and so on. Their number is a power of two."""
-    lanes, half = vectors[0].lanes, len(vectors) // 2
-    zips = [[start + k // 2 + lanes * (k % 2) for k in range(lanes)] for start in (0, lanes // 2)]
-    for _ in range(len(vectors).bit_length() - 1):
-        vectors = [f.shuffle(vectors[k], vectors[k + half], picks) for k in range(half) for picks in zips]
-    return list(vectors)
-
-
-def _deinterleaved(f: Function, vectors: Sequence[Operand]) -> Sequence[Operand]:
-    for _ in range(len(vectors).bit_length() - 1):
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-        vectors = [f.shuffle(a, b, range(k, 2 * a.lanes, 2)) for k in (0, 1) for a, b in pairs]
-    return vectors
 
 
 def padded(span: int) -> int:
@@ -87,37 +73,56 @@ def _pieces(positions: Collection[int], cell: int) -> list[tuple[int, int]]:
 
 
 @functools.cache
-def _gathering(element: str, offset_type: str, lanes: int, span: int) -> Function:
+def _gathering(element: str, offset_type: str, lanes: int, span: int, vector_bits: int) -> Function:
     name = f"gather_{tag(element, lanes)}_{offset_type}_{span}"
     f = Function(Module(), name, [f"{element}*", f"{element}*", f"{offset_type}*"])
-    (columns, base, offsets), count = f.params, padded(span)
-    inside = sequence("i1", (position < span for position in range(count)))
-    vectors = [f.masked_load(f.offset(base, f.load(f.offset(offsets, lane))), inside) for lane in range(lanes)]
-    while len(vectors) > count:
-        vectors = [f.concatenate(pair) for pair in zip(vectors[::2], vectors[1::2], strict=True)]
-    for position, column in enumerate(_deinterleaved(f, vectors)[:span]):
-        f.store(f.offset(columns, position * lanes), column)
+    columns, base, offsets = f.params
+    pointers = [f.offset(base, f.load(f.offset(offsets, lane))) for lane in range(lanes)]
+    block = block_size(element, lanes, vector_bits)
+    for start in range(0, span, block):
+        used = min(block, span - start)
+        inside = sequence("i1", (position < used for position in range(padded(used))))
+        strip = columns_of(f, [f.masked_load(f.offset(pointer, start), inside) for pointer in pointers], block)
+        for position, column in enumerate(strip[:used], start):
+            f.store(f.offset(columns, position * lanes), column)
     return f
 
 
 @functools.cache
 def _scattering(
-    element: str, offset_type: str, lanes: int, positions: tuple[int, ...], cell: int | None, has_masks: bool
+    element: str, offset_type: str, lanes: int, positions: tuple[int, ...], cell: int | None, vector_bits: int
 ) -> Function:
     name = f"{f'add{cell}' if cell else 'store'}_{tag(element, lanes)}_{offset_type}_{'_'.join(map(str, positions))}"
     f = Function(Module(), name, [f"{element}*", f"{element}*", f"{offset_type}*", "i64"])
-    (memory, base, offsets, mask), count = f.params, padded(positions[-1] + 1)
-    slots, unused = [f.offset(memory, k * lanes) for k in range(count)], Operand(element, lanes, "undef")
-    columns = [f.load(slot, lanes) if position in positions else unused for position, slot in enumerate(slots)]
-    for slot, rows in zip(slots, interleaved(f, columns), strict=True):
-        f.store(slot, rows)
+    (memory, base, offsets, mask), span = f.params, positions[-1] + 1
+    count, block, has_masks = padded(span), block_size(element, lanes, vector_bits), vector_bits >= 512
+    # Each strip of columns is transposed in its own memory.
+    strips = {start: padded(min(block, span - start)) for start in range(0, span, block)}
+    for start, width in strips.items():
+        columns = [
+            f.load(f.offset(memory, k * lanes), lanes) if k in positions else Operand(element, lanes, "undef")
+            for k in range(start, start + width)
+        ]
+        for number, rows in enumerate(blocks_of_rows(f, columns, block)):
+            f.store(f.offset(memory, start * lanes + number * block), rows)
+
+    def write_lane(write: Callable[[Operand, Operand], None], lane: Operand) -> None:
+        row = constant(element, 0, count)
+        for start, width in strips.items():
+            strip = f.load(f.offset(f.offset(memory, start * lanes), f.binary("mul", lane, width)), width)
+            picks = (count + k - start if start <= k < start + width else k for k in range(count))
+            row = f.shuffle(row, f.shuffle(strip, strip, (k % width for k in range(count))), picks)
+        write(f.offset(base, f.load(f.offset(offsets, lane))), row)
 
     def write_each(write: Callable[[Operand, Operand], None]) -> None:
-        def write_lane(lane: Operand) -> None:
-            row = f.load(f.offset(memory, f.binary("mul", lane, count)), count)
-            write(f.offset(base, f.load(f.offset(offsets, lane))), row)
+        f.each_lane(mask, functools.partial(write_lane, write))
 
-        f.each_lane(mask, write_lane)
+    def write_unrolled() -> None:
+        f.when(f.binary("icmp eq", mask, 2**lanes - 1), write_all, lambda: write_each(whole))
+
+    def write_all() -> None:
+        for lane in range(lanes):
+            write_lane(whole, constant("i64", lane))
 
     def whole(pointer: Operand, row: Operand) -> None:
         # A masked access to a whole cache line's worth nearly always straddles two.
@@ -132,9 +137,9 @@ def _scattering(
 
     if cell and len(_pieces(positions, 2 * count)) + len(_pieces(positions, cell)) > 2:
         # A load that takes part of a recent store, or a masked one, has to wait until that has reached the cache.
-        f.when(_are_crowded(f, f.load(offsets, lanes), count), lambda: write_each(by_cell), lambda: write_each(whole))
+        f.when(_are_crowded(f, f.load(offsets, lanes), count), lambda: write_each(by_cell), write_unrolled)
     else:
-        write_each(whole)
+        write_unrolled()
     return f
 
 

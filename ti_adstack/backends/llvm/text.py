@@ -25,6 +25,10 @@ class Operand(NamedTuple):
         return self.element in ("float", "double")
 
     @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
+    @property
     def is_all_true(self) -> bool:
         return self == constant("i1", 1, self.lanes)
 
@@ -153,7 +157,7 @@ class Function:
     def splat(self, a: Operand, lanes: int) -> Operand:
         if a.lanes == lanes:
             return a
-        if not a.name.startswith("%"):
+        if a.is_constant:
             return Operand(a.element, lanes, f"<{', '.join([str(a)] * lanes)}>")
         single = self.value(a.element, 1, f"insertelement <1 x {a.element}> undef, {a}, i32 0")
         return self.value(
@@ -163,6 +167,9 @@ class Function:
     def shuffle(self, a: Operand, b: Operand, picks: Iterable[int]) -> Operand:
         order = sequence("i32", picks)
         return self.value(a.element, order.lanes, f"shufflevector {a}, {b}, {order}")
+
+    def part(self, a: Operand, start: int, count: int) -> Operand:
+        return a if count == a.lanes else self.shuffle(a, a, range(start, start + count))
 
     def concatenate(self, vectors: Sequence[Operand]) -> Operand:
         """Their number is a power of two."""

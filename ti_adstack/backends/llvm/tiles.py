@@ -5,8 +5,8 @@ That turns a gather or a scatter on every trip into a few contiguous loads and s
 
 import functools
 
-from ti_adstack.backends.llvm.rows import interleaved
 from ti_adstack.backends.llvm.text import Function, Module, Operand, constant, sequence, tag
+from ti_adstack.backends.llvm.transposes import blocks_of_rows
 
 _FARTHEST_PREFETCH = 2**15  # elements; what is further ahead would leave the cache before its use
 
@@ -52,7 +52,8 @@ def _moving(element: str, side: int, lanes: int, adds: bool) -> Function:
             f.binary("add", f.load(f.offset(f.offset(rows, first_lane), lane)), first_trip) for lane in range(side)
         ]
         if adds:
-            for start, row in zip(starts, interleaved(f, [f.load(column, side) for column in columns]), strict=True):
+            transposed = blocks_of_rows(f, [f.load(column, side) for column in columns], side)
+            for start, row in zip(starts, transposed, strict=True):
                 # An element that got no term may belong to another thread, or lie outside the buffer.
                 touched, pointer = f.binary("fcmp une", row, 0), f.offset(base, start)
                 add_row(pointer, row, touched)
@@ -60,8 +61,8 @@ def _moving(element: str, side: int, lanes: int, adds: bool) -> Function:
             vectors = [zeros] * side
         else:
             active = f.binary("lshr", mask, first_lane)
-            vectors = interleaved(
-                f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)]
+            vectors = blocks_of_rows(
+                f, [fetch(start, f.binary("and", active, 1 << lane)) for lane, start in enumerate(starts)], side
             )
         for column, vector in zip(columns, vectors, strict=True):
             f.store(column, vector)
