@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
-WORKLOADS = "row_reduce pairwise oscillator composite bias mpm3d ray_march splatting stencil mass_spring"
+OTHER_WORKLOADS = "row_reduce pairwise composite bias mpm3d ray_march splatting stencil mass_spring"
+WORKLOADS = ["oscillator", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_WORKLOADS.split())]
 
 
 def run_script(name, *flags):
@@ -27,7 +28,7 @@ def benchmark_results(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("workload", WORKLOADS.split())
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_hand_written_adjoint_matches_the_oracle_and_ti_adstack(benchmark_results, workload):
     results = benchmark_results("run", "--workloads", workload, "--scales", 0, "--repeats", 1, "--peers", "ti_adstack")
     assert [result["peer"] for result in results] == ["by_hand", "ti_adstack"]
@@ -53,11 +54,13 @@ def test_a_forward_kernel_agrees_with_stock(benchmark_results):
     assert ours["error"] == 0
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_sparse_simulation_matches_a_difference(benchmark_results):
     [ours] = benchmark_results("sparse", "--programs", "mpm_2d", "--scale", 0, "--repeats", 1, "--peers", "ti_adstack")
     assert ours["error"] < 1e-2
 
 
+@pytest.mark.slow
 def test_a_peer_that_is_wrong_or_refuses_is_shown_as_such(benchmark_results, tmp_path):
     results = benchmark_results("run", "--workloads", "composite", "ray_march", "--scales", 0, "--peers", "stock")
     assert [result["status"] for result in results if result["peer"] == "stock"] == ["wrong", "refused"]
@@ -68,6 +71,7 @@ def test_a_peer_that_is_wrong_or_refuses_is_shown_as_such(benchmark_results, tmp
     assert "refused" in labels
 
 
+@pytest.mark.slow
 def test_mpm_in_place_matches_the_time_axis_on_stock(benchmark_results):
     size = ("--cells", 16, "--particles-per-side", 8, "--steps", 128, "--memory-budget", "256KB")
     _, in_place = benchmark_results("mpm_memory", *size, "--repeats", 0)

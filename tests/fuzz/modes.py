@@ -44,7 +44,7 @@ MODES = {
     "arrays": _of_gradients("arrays", 22),
     "sparse": _of_gradients("sparse", 27),
     "nested": _of_gradients("nested", 10),
-    # Tangents take new fields, and a Taichi program has room for 1,024 nodes.
+    # Tangents take new fields, and a Taichi program has room for 512 trees.
     "higher": Mode(functools.partial(_generated, "plain"), higher.check, ROTATION, share=3, lifetime=40),
     "between": Mode(
         lambda seed, number, _: between_programs.numbered_program(seed, number),

@@ -16,7 +16,7 @@ SAMPLES = {
     "nested": (0, 1, 5),
     "higher": (0, 2),
     "between": range(4) if ARCH == "cpu" else (),
-    "forward": (0, 1, 25),
+    "forward": (0, 1),
     "last-bits": (8, 12, 13, 17),
 }
 

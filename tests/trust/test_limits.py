@@ -56,6 +56,7 @@ def test_a_deeper_nest(tmp_path):
     assert f"nested more than {limits.MAX_LOOP_NESTING} loops" in outcome(tmp_path, nest(limits.MAX_LOOP_NESTING))
 
 
+@pytest.mark.slow
 def test_a_kernel_of_too_many_operations(tmp_path):
     lines = ["m = ti.Matrix.zero(ti.f32, 16, 16) + v * ti.Matrix(np.arange(256.0).reshape(16, 16).tolist())"]
     lines += [f"for _ in ti.static(range({limits.MAX_OPERATIONS // 2000})):", " m = " + "ti.sin(" * 8 + "m" + ")" * 8]

@@ -144,6 +144,7 @@ def test_debug_mode_catches_an_adjoint_out_of_bounds(start, backend):
     assert isinstance(failure.value, ti_adstack.AdstackError)
 
 
+@pytest.mark.slow
 def test_arrays_and_fields_over_two_gigabytes(tmp_path):
     run_script(
         tmp_path,
