@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import resource
 import statistics
 import sys
 import time
@@ -45,6 +44,12 @@ def peak_bytes():
     if _STATUS.exists():  # Linux carries getrusage's figure over from the parent process
         line = next(line for line in _STATUS.read_text().splitlines() if line.startswith("VmHWM"))
         return int(line.split()[1]) * 1024
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

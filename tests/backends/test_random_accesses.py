@@ -1,22 +1,17 @@
 """Random loads, stores and additions give what the interpreter gives, whatever the lanes, bundles and workers."""
 
-import dataclasses
 import random
 
 import numpy as np
 import pytest
+from machine_code import execute, use_machine
 from numpy.testing import assert_array_equal
 
-from ti_adstack.backends.llvm.executable import LlvmExecutable
 from ti_adstack.errors import Location
-from ti_adstack.executor import jit
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.interpreter import interpret
 from ti_adstack.ir.nodes import TRUE, Buffer, Param, Program, Space, const, i32
 from ti_adstack.ir.types import F32, F64, I32
-from ti_adstack.memory import spans
-from ti_adstack.passes.transforms import schedule
-from ti_adstack.passes.transforms.accumulation import apply_schedule
 
 pytestmark = pytest.mark.cpu_only
 
@@ -80,25 +75,13 @@ def check(seed):
     params, expected = {COUNT: rows, TRIPS: 2}, {buffer: array.copy() for buffer, array in arrays.items()}
     interpret(program, expected, params)
 
-    threads = rng.choice([1, 3])
-    scheduler = schedule.Scheduler(program, schedule.Machine(threads, True, True, False, True, False))
-    choices, scheduled = scheduler.schedule(scheduler.intervals.at(params))
-    program = apply_schedule(scheduler, choices, frozenset())
-    copies = (buffer for buffer in program.buffers() if buffer.space is Space.SCRATCH)
-    memory = {**arrays, **{buffer: np.ones(spans.elements(buffer, scheduled), buffer.type.numpy) for buffer in copies}}
-    executable = LlvmExecutable(program, threads)
-    executable.compile()
-    executable.command({**params, **scheduled, **{b: spans.Span(a, a.ctypes.data) for b, a in memory.items()}})()
+    execute(program, arrays, params, threads=rng.choice([1, 3]))
     for buffer in buffers:
         assert_array_equal(arrays[buffer], expected[buffer], err_msg=f"{buffer.name}, seed {seed}")
 
 
 @pytest.mark.parametrize(("vector_bits", "seeds"), [(512, range(5)), (256, range(5, 10)), (128, range(10, 14))])
 def test_random_accesses(monkeypatch, vector_bits, seeds):
-    """LLVM splits the vectors that the host has no registers for, so every width can be tried on any CPU."""
-    processor = dataclasses.replace(jit.target(), vector_bits=vector_bits)
-    monkeypatch.setattr(jit, "target", lambda: processor)
-    monkeypatch.setattr(schedule, "_OPERATIONS_PER_WORKER", 1)
-    monkeypatch.setattr(schedule, "_OPERATIONS_PER_COPIED", 0)
+    use_machine(monkeypatch, vector_bits)
     for seed in seeds:
         check(seed)
