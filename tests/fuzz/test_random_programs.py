@@ -11,7 +11,7 @@ from .settings import ARCH
 # The numbers of the programs, which also pick their settings.
 SAMPLES = {
     "dense": (0, 1, 5, 10, 25, 40, 60, 75, 76),
-    "arrays": (0, 1, 5, 35, 70, 75, 76),
+    "arrays": (0, 1, 2, 5, 6, 35, 75, 76),
     "sparse": (0, 1, 2, 5, 6, 75),
     "nested": (0, 1, 5),
     "higher": (0, 2),

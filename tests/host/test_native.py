@@ -118,7 +118,7 @@ NESTED = """
     y[i] = s
 """
 RIGHT = {
-    "nested": (NESTED, [2, 70, 3]),
+    "nested": (NESTED, [2, 70 if sys.platform == "linux" else 20, 3]),  # threads have smaller stacks elsewhere
     "components": (
         """
         v = ti.Vector([0.0, 0.0])

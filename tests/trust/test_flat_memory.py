@@ -34,8 +34,9 @@ def assert_flat(step):
         gc.collect()
         return sys.getallocatedblocks()
 
-    settled = blocks_after(100)
-    assert blocks_after(STEPS) - settled < 100 + STEPS // 100
+    # A leak grows in every stretch, but a free list or a cache that fills grows in one.
+    counts = (blocks_after(steps) for steps in (100, STEPS, STEPS))
+    assert any(after - before < 100 + STEPS // 100 for before, after in itertools.pairwise(counts))
 
 
 @pytest.mark.parametrize(
