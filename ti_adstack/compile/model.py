@@ -13,6 +13,7 @@ from ti_adstack.ir.ops import Accumulate, Atomic, Foreign, Loop, Parallel, Print
 from ti_adstack.passes.analysis import needs
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.affine import Affine
+from ti_adstack.passes.analysis.combs import Comb
 from ti_adstack.passes.analysis.footprint import BufferPart, Footprint, Footprints
 from ti_adstack.passes.analysis.hazards import Hazards, Resolution
 from ti_adstack.passes.analysis.influence import influence
@@ -227,6 +228,14 @@ class Case:
     @functools.cached_property
     def total_trips(self) -> int:
         return self.unshifted.total_trips if self._shift else sum(map(self.intervals.most_trips, self.model.counters))
+
+    @functools.cached_property
+    def combs(self) -> list[Mapping[Buffer, Comb]]:
+        """Those that hold its writes, and those that hold what its adjoint needs."""
+        if self._shift:
+            first, offsets = self._shift
+            return [{b: comb.shifted(offsets.get(b)) for b, comb in combs.items()} for combs in first.combs]
+        return [combs.at(self.intervals) for combs in self.model.footprints.combs]
 
     @functools.cached_property
     def footprint(self) -> Footprint:

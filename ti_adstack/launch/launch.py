@@ -12,6 +12,8 @@ from ti_adstack.host.stores import Stores
 from ti_adstack.ir.nodes import Buffer, Space
 from ti_adstack.launch.scalars import ScalarMemory
 from ti_adstack.memory.parts import Touches
+from ti_adstack.memory.stores import Store
+from ti_adstack.passes.analysis.combs import Comb
 
 
 class Launch:
@@ -90,6 +92,9 @@ class Launch:
         if ("touches", with_needs) not in self.derived:
             self.derived["touches", with_needs] = self._locate(stores, with_needs)
         return self.derived["touches", with_needs]
+
+    def combs(self, stores: Stores) -> list[dict[Store, Comb]]:
+        return [{stores.of(buffer): comb for buffer, comb in combs.items()} for combs in self.case.combs]
 
     def scalars_among(self, args: tuple) -> list[Any]:
         """The objects that a call passes for the kernel's scalars, of which tracked floats carry a gradient."""

@@ -164,7 +164,9 @@ class Journal:
         touches = launch.touches(self.stores, is_differentiated)
         if launch.has_external:
             touches = touches._replace(writes=self.python.external.shadows.widened(touches.writes))
-        self.tape.record(step := LaunchStep(launch, touches, is_differentiated, key, self._registry, self._metrics))
+        step = LaunchStep(launch, touches, is_differentiated, key, self._registry, self._metrics)
+        step.combs = launch.combs(self.stores)
+        self.tape.record(step)
         return step
 
     # Trees that are destroyed

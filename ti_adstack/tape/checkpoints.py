@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ti_adstack.memory.parts import BoxSet
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.tape.entries import Entry
+from ti_adstack.tape.needs import Needs
 
 
 class Stretch(NamedTuple):
@@ -68,7 +69,7 @@ def starts(stretch: Stretch) -> list[int]:
 
 
 def _log_sizes(entries: Sequence[Entry]) -> list[int]:
-    needed = BoxSet()
+    needed = Needs()
     return [entry.record_bytes + entry.to_save(needed)[1] for entry in entries]
 
 

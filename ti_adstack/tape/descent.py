@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ti_adstack.executor.commands import Command
-from ti_adstack.memory.parts import BoxSet, Covers, Part
+from ti_adstack.memory.parts import Covers, Part
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Store
 from ti_adstack.passes.analysis import boxes
@@ -13,6 +13,7 @@ from ti_adstack.tape import checkpoints
 from ti_adstack.tape.checkpoints import Stretch
 from ti_adstack.tape.entries import Entry
 from ti_adstack.tape.history import Forecast, History, Segment
+from ti_adstack.tape.needs import Needs
 
 _FEW_BOXES = 32
 
@@ -129,7 +130,7 @@ class Descent:
     def _stretch(self, stretch: Stretch, start: Snapshot) -> Iterator[Command]:
         """The commands that run a stretch backwards. Memory starts as `start` holds it, before the first entry."""
         if not stretch.pieces:
-            needed = BoxSet()
+            needed = Needs()
             for entry in stretch.entries:
                 yield from self._replay(entry, entry.to_save(needed)[0])
             yield from self._release_gradients()

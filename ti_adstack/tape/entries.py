@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ti_adstack.executor.commands import Command
 from ti_adstack.memory.heap import Heap
-from ti_adstack.memory.parts import BoxSet, Covers, Part
+from ti_adstack.memory.parts import Covers, Part
 from ti_adstack.memory.stores import Copy, restoring
 from ti_adstack.passes.analysis import boxes
+from ti_adstack.tape.needs import Needs
 from ti_adstack.tape.steps import Step
 
 
@@ -37,20 +38,20 @@ class Entry:
     def nbytes(self) -> int:
         return self.record_bytes + sum([copy.room.nbytes for copy in self.log])
 
-    def to_save(self, needed: BoxSet) -> tuple[list[Part], int]:
+    def to_save(self, needed: Needs) -> tuple[list[Part], int]:
         """What it overwrites of the values that adjoints need, and the bytes. `needed` moves on to after the entry."""
         _, writes, on_entry, on_exit = self.touches
+        written_combs, needed_combs = self.step.combs
         if on_entry:
-            needed.add(on_entry)
+            needed.add(on_entry, needed_combs)
         parts: list[Part] = []
         for store, box, op in writes:
-            if store in needed and (pieces := needed.take(store, box)):
-                parts += [(store, piece, op) for piece in pieces]
+            parts += [(store, piece, op) for piece in needed.take(store, box, written_combs.get(store))]
         size = 0
         if parts:
             size, in_part = self.step.log_size(parts)
-            needed.add(part for part in parts if part[0] in in_part)
-        needed.add(on_exit)
+            needed.boxes.add(part for part in parts if part[0] in in_part)
+        needed.add(on_exit, needed_combs)
         return parts, size
 
     def split_log(self) -> tuple[list[Copy], list[Copy]]:

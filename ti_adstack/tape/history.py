@@ -21,6 +21,7 @@ from ti_adstack.memory.parts import BoxSet, Touches
 from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Copy
 from ti_adstack.tape.entries import Entry
+from ti_adstack.tape.needs import Needs
 from ti_adstack.tape.steps import Step
 
 
@@ -61,7 +62,7 @@ class History:
         self.is_logging = forecast is None  # if there are segments, the last one
         self.is_repeatable = True  # its commands would serve the same steps again
         self.log_bytes = self.snapshot_bytes = self.output_bytes = 0
-        self.needed = BoxSet()  # by the adjoints of the logged entries
+        self.needed = Needs()  # by the adjoints of the logged entries
         self._wanted = BoxSet()  # what a replay reads, or an adjoint needs
         self._stride = 0  # entries between snapshots
         if forecast:
@@ -167,7 +168,7 @@ class History:
         elif not self.segments:
             if self.log_bytes > self.budget // 8:
                 self.pinned = len(self.entries)
-                self._wanted.update({store: list(known) for store, known in self.needed.items()})
+                self._wanted.update({store: list(known) for store, known in self.needed.boxes.items()})
                 self._open_segment()
         elif self.forecast:
             if self.nbytes > self.forecast.room:

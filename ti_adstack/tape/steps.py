@@ -1,7 +1,7 @@
 """What a Tape is made of."""
 
 import functools
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 from ti_adstack.errors import Location, calling_line
@@ -10,6 +10,7 @@ from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part, Touches
 from ti_adstack.memory.stores import Copy, Store, restoring
 from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.combs import Comb
 
 
 class Step:
@@ -26,6 +27,7 @@ class Step:
     before_adjoint: Command | None = None  # runs when the way down has come this far
     stands_for_launches = False  # what it writes is computed, though it is no launch itself
     counts_trips = False  # `stack_bytes` is known only when the way down gets there
+    combs: Sequence[Mapping[Store, Comb]] = ({}, {})  # that hold its writes, and its needs, where any are known
 
     def __init__(
         self, touches: Touches, run: Command | None = None, adjoint: Command | None = None, key: Hashable = None

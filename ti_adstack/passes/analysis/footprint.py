@@ -10,6 +10,7 @@ from ti_adstack.passes.analysis import accesses, boxes
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.activity import Activity
 from ti_adstack.passes.analysis.boxes import Box
+from ti_adstack.passes.analysis.combs import Combs
 from ti_adstack.passes.analysis.hazards import Hazards, Resolution, fills_its_box
 from ti_adstack.passes.analysis.intervals import Intervals
 
@@ -43,7 +44,9 @@ class Footprints:
         self._reads = self._grouped(
             op for op in activity.around if op.buffer and op.buffer.is_users and not isinstance(op, Store)
         )
-        self._needs: dict[frozenset[Op], list[Access]] = {}
+        needs = self._grouped(hazards.reads + hazards.contests)
+        self.combs = Combs(self._writes, intervals.affine), Combs(needs, intervals.affine)
+        self._needs: dict[frozenset[Op], list[Access]] = {frozenset(): needs}
         # The gradient of a sparse field lives in its cells.
         sparse = {op.buffer.structure: op for op in activity.ops if op.buffer and op.buffer.container}
         self._cells = [BufferPart(structure, NO_CELL_LOST, op) for structure, op in sparse.items()]
