@@ -25,6 +25,7 @@ _FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
 _LIGHT_BODY, _LONG_STREAM = 200, 1024  # operations, and iterations
 _USUAL_TRIPS = 64
 _FAR_APART = 256  # bytes
+_CACHE_LINE_BITS = 512
 
 # For one element, in units of one vector operation.
 _GATHER_COST, _TILE_COST = 1.5, 0.45
@@ -108,7 +109,11 @@ class LaneChooser:
         limits = _NESTED_BODIES if not is_flat else _FLAT_BODIES if is_long else ()
         if is_flat and runs >= _LONG_STREAM and any(self._is_once_a_vector(inner, counter) for inner in ops):
             limits = (_FLAT_BODIES[1] if self.vector_bits >= 512 else _LIGHT_BODY, _LIGHT_BODY)
-        width = self._width(op, counter, native, native * 2 ** sum(size < limit for limit in limits))
+        wanted = native * 2 ** sum(size < limit for limit in limits)
+        if is_flat and is_long and size < _LIGHT_BODY:
+            # Many streams evict each other, so each uses a whole cache line while it has it.
+            wanted = max(wanted, native * _CACHE_LINE_BITS // self.vector_bits)
+        width = self._width(op, counter, native, wanted)
         found = narrow.bundles if width >= native else self._bundles(op, counter, width)
         return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)
 
