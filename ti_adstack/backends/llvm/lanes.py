@@ -23,6 +23,7 @@ _MOST_LANES = 64
 # Below each of these numbers of operations the width doubles, in a body with no loop and in one with loops.
 _FLAT_BODIES, _NESTED_BODIES = (30, 80), (160, 500)
 _LIGHT_BODY, _LONG_STREAM = 200, 1024  # operations, and iterations
+_ONCE_A_VECTOR_PAYS_FOR = 70  # operations of a body that more lanes make longer to compile
 _USUAL_TRIPS = 64
 _FAR_APART = 256  # bytes
 _CACHE_LINE_BITS = 512
@@ -107,8 +108,9 @@ class LaneChooser:
         is_flat = not any(isinstance(inner, Loop) for inner in ops)
         # Several vectors at once hide the latency of what a loop carries, or its overhead, but cost compile time.
         limits = _NESTED_BODIES if not is_flat else _FLAT_BODIES if is_long else ()
-        if is_flat and runs >= _LONG_STREAM and any(self._is_once_a_vector(inner, counter) for inner in ops):
-            limits = (_FLAT_BODIES[1] if self.vector_bits >= 512 else _LIGHT_BODY, _LIGHT_BODY)
+        if is_flat and runs >= _LONG_STREAM and (once := sum(self._is_once_a_vector(inner, counter) for inner in ops)):
+            largest = min(max(once * _ONCE_A_VECTOR_PAYS_FOR, _LIGHT_BODY), _NESTED_BODIES[1])
+            limits = (_FLAT_BODIES[1], _LIGHT_BODY) if self.vector_bits >= 512 else (largest, largest)
         wanted = native * 2 ** sum(size < limit for limit in limits)
         if is_flat and is_long and size < _LIGHT_BODY:
             # Many streams evict each other, so each uses a whole cache line while it has it.
