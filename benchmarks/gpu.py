@@ -81,7 +81,8 @@ def cards():
 
 
 def run_tests(name, until):
-    command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-k", "not llvm", f"tests/{name}.py"]
+    flags = ["-v", "--tb=short", "-k", "not llvm", "-m", "slow or not slow"]
+    command = [sys.executable, "-u", "-m", "pytest", *flags, f"tests/{name}.py"]
     variables = {**os.environ, "TI_ADSTACK_TEST_ARCH": until.arch}
     try:
         done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, timeout=until.timeout)

@@ -18,6 +18,13 @@ def pytest_runtest_setup(item):
         pytest.skip("it is about the CPU")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if ARCH == "cpu" and item.get_closest_marker("slow_on_taichi") and "[taichi" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def temporary_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -6,6 +6,8 @@ import taichi as ti
 
 from .bench import close, filled, scalar
 
+pytestmark = pytest.mark.slow_on_taichi
+
 SHAPE = (12, 20)
 VALUES = np.random.default_rng(0).uniform(0.5, 1.5, (2, *SHAPE))
 

@@ -7,7 +7,7 @@ from differences import central_differences
 
 from .bench import close, filled
 
-pytestmark = [pytest.mark.usefixtures("each"), pytest.mark.parametrize("size", [2, 3])]
+pytestmark = [pytest.mark.usefixtures("each"), pytest.mark.parametrize("size", [2, 3]), pytest.mark.slow_on_taichi]
 
 MIX = np.array([[0.3, -1.1, 0.7], [0.9, 0.4, -0.2], [-0.6, 0.8, 1.3]])
 

@@ -9,6 +9,8 @@ from differences import central_differences
 
 from .bench import cases, close, filled, scalar
 
+pytestmark = pytest.mark.slow_on_taichi
+
 
 def local_index_read(a, b, c):
     v = ti.Vector([a, b * a, c * b, 2.0])

@@ -13,7 +13,7 @@ def program(start_for_module):
     start_for_module()
 
 
-pytestmark = pytest.mark.usefixtures("each")
+pytestmark = [pytest.mark.usefixtures("each"), pytest.mark.slow_on_taichi]
 
 
 def row_gradients(function, values):

@@ -11,6 +11,8 @@ from ti_adstack.passes.ad import rules
 
 from .bench import POINTS, close
 
+pytestmark = pytest.mark.slow_on_taichi
+
 
 def frexp(a, b, c):
     mantissa, _ = ti.frexp(9 * a)

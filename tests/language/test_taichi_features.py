@@ -8,6 +8,8 @@ import ti_adstack
 
 from .bench import close, filled, scalar
 
+pytestmark = pytest.mark.slow_on_taichi
+
 VALUES = np.array([0.5, 1.0, 1.5])
 
 

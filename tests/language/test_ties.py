@@ -8,6 +8,8 @@ from ti_adstack.session.dispatch import dispatcher
 
 from .bench import close, filled, scalar
 
+pytestmark = pytest.mark.slow_on_taichi
+
 PIXELS, LAYERS = 100, 3
 POINTS = np.random.default_rng(0).uniform(0, 1, (PIXELS, LAYERS, 3))
 EYE, AHEAD = [0.3, 0.2, -2.0], [0.36, 0.48, 0.8]

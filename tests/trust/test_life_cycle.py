@@ -181,6 +181,7 @@ def test_a_fault_in_a_kernel_in_any_round(start):
         swings.check_whole() if fails else swings.check_right()
 
 
+@pytest.mark.slow
 def test_both_disk_caches_serve_a_second_process_whose_kernel_differs_in_a_constant(tmp_path):
     source = """
         import os
