@@ -16,8 +16,8 @@ FOR = Loop(LoopSource(HERE, "for", {}))
 WHILE = Loop(LoopSource(HERE, "while", {}), guarded=True)
 
 
-def array(name, type=F64):
-    shape = (i32(SIZE),)
+def array(name, type=F64, extents=(SIZE,)):
+    shape = tuple(map(i32, extents))
     gradient = Buffer(f"{name}.grad", type, shape, Space.ARRAY, is_gradient=True) if type.is_float else None
     return Buffer(name, type, shape, Space.ARRAY, grad=gradient)
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from machine_code import execute, use_machine
 from numpy.testing import assert_allclose, assert_array_equal
-from small_programs import FOR, HERE
+from small_programs import FOR, HERE, array
 
 from ti_adstack.ir.builder import Builder
 from ti_adstack.ir.interpreter import interpret
-from ti_adstack.ir.nodes import Buffer, Program, Space, const, i32
+from ti_adstack.ir.nodes import Program, const, i32
 from ti_adstack.ir.types import F32, F64, I32, I64
 from ti_adstack.passes.ad.plan import plan_loops
 from ti_adstack.passes.ad.reverse.stacks import Stack, new_capacity
@@ -39,16 +39,10 @@ FUNCTIONS = (
 )
 
 
-def array(name, type, *shape):
-    extents = tuple(map(i32, shape))
-    gradient = Buffer(f"{name}.grad", type, extents, Space.ARRAY, is_gradient=True)
-    return Buffer(name, type, extents, Space.ARRAY, grad=gradient)
-
-
 def random_program(rng, type):
     """Each row has an expression, a sum that is interleaved, and a recurrence that needs a stack."""
-    x, weights = array("x", type, ROWS, TRIPS), array("weights", type, ROWS, SITES, 4)
-    smooth, picked, b = array("smooth", type, ROWS), array("picked", type, ROWS), Builder(HERE)
+    x, weights = array("x", type, (ROWS, TRIPS)), array("weights", type, (ROWS, SITES, 4))
+    smooth, picked, b = array("smooth", type, (ROWS,)), array("picked", type, (ROWS,)), Builder(HERE)
 
     def mixed(u, v):
         return rng.choice(FUNCTIONS)(b, rng.choice(FUNCTIONS)(b, u, v), u)

@@ -27,7 +27,10 @@ class Needs:
 
     def take(self, store: Store, box: Box, comb: Comb | None) -> list[Box]:
         """What a write within both `box` and `comb` may destroy, which then leaves the boxes."""
-        is_comparable = comb and self._periods.get(store) == comb[:2]
-        if comb and is_comparable and not any(self._remainders.inside(store, part) for part in comb.remainders()):
+        if (
+            comb
+            and self._periods.get(store) == comb[:2]
+            and not any(self._remainders.inside(store, part) for part in comb.remainders())
+        ):
             return []
-        return self.boxes.take(store, box) if store in self.boxes else []
+        return self.boxes.take(store, box)

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ti_adstack.backends.llvm import rows
-from ti_adstack.backends.llvm.lanes import WIDEST_STRIDE
+from ti_adstack.backends.llvm.lanes import CACHE_LINE, WIDEST_STRIDE
 from ti_adstack.backends.llvm.rows import Columns
 from ti_adstack.backends.llvm.text import Function, Operand, constant, sequence
 
-CACHE_LINE, _PREFETCH_DISTANCE = 64, 1024  # bytes
+_PREFETCH_DISTANCE = 1024  # bytes
 
 
 class Address(NamedTuple):

@@ -17,6 +17,7 @@ from ti_adstack.passes.analysis import dependence, flow
 from ti_adstack.passes.analysis.intervals import Intervals
 from ti_adstack.passes.transforms.sums import PARTS, plain_sums
 
+CACHE_LINE = 64  # bytes
 WIDEST_STRIDE = 8  # that is loaded as one wide vector and shuffled
 _WIDEST_OVERLAP = 5  # neighbours along a row of a stencil, whose additions are made as one
 _MOST_LANES = 64
@@ -26,7 +27,6 @@ _LIGHT_BODY, _LONG_STREAM = 200, 1024  # operations, and iterations
 _ONCE_A_VECTOR_PAYS_FOR = 70  # operations of a body that more lanes make longer to compile
 _USUAL_TRIPS = 64
 _FAR_APART = 256  # bytes
-_CACHE_LINE_BITS = 512
 
 # For one element, in units of one vector operation.
 _GATHER_COST, _TILE_COST = 1.5, 0.45
@@ -114,7 +114,7 @@ class LaneChooser:
         wanted = native * 2 ** sum(size < limit for limit in limits)
         if is_flat and is_long and size < _LIGHT_BODY:
             # Many streams evict each other, so each uses a whole cache line while it has it.
-            wanted = max(wanted, native * _CACHE_LINE_BITS // self.vector_bits)
+            wanted = max(wanted, native * 8 * CACHE_LINE // self.vector_bits)
         width = self._width(op, counter, native, wanted)
         found = narrow.bundles if width >= native else self._bundles(op, counter, width)
         return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)

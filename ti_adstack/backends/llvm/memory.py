@@ -9,7 +9,7 @@ from ti_adstack.backends.llvm.addressing import is_large, last_offset
 from ti_adstack.backends.llvm.bundles import Bundle, site_of
 from ti_adstack.backends.llvm.emitter import Emitter
 from ti_adstack.backends.llvm.frame import Frame
-from ti_adstack.backends.llvm.lanes import WIDEST_STRIDE, LaneChooser, Lanes
+from ti_adstack.backends.llvm.lanes import CACHE_LINE, WIDEST_STRIDE, LaneChooser, Lanes
 from ti_adstack.backends.llvm.text import Function, Operand, constant, element_of
 from ti_adstack.backends.llvm.tiles import Tile
 from ti_adstack.ir.nodes import Buffer, Op, Space, Value
@@ -128,10 +128,10 @@ class MemoryEmitter(Emitter):
         """Each stream of a large buffer, once for each version of the body."""
         assert self.lanes
         affine, size = self.chooser.affine, op.buffer.type.size
-        if not (address.stride and 0 < address.stride * size <= 2 * access.CACHE_LINE and is_large(op.buffer)):
+        if not (address.stride and 0 < address.stride * size <= 2 * CACHE_LINE and is_large(op.buffer)):
             return
         site = site_of(op, affine)
-        stream = site and (site.origin, site.position * size // (4 * access.CACHE_LINE))
+        stream = site and (site.origin, site.position * size // (4 * CACHE_LINE))
         is_innermost = affine.counters_around(op)[-1].op is self.lanes.counter.op
         if self.lanes.is_long and is_innermost and (stream or op) not in self.prefetched:
             self.prefetched.add(stream or op)
