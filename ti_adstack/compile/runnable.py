@@ -9,6 +9,7 @@ import numpy as np
 
 from ti_adstack.backends.interface import Bindings, Executable
 from ti_adstack.compile import notices
+from ti_adstack.compile.schedules import Schedules
 from ti_adstack.errors import LimitError, Location, NotFiniteError, OverwriteError, UnsupportedError
 from ti_adstack.executor import commands
 from ti_adstack.executor.availability import has_machine_code
@@ -67,6 +68,7 @@ class Runnable:
             device.threads, device.is_cpu, device.has_f64, device.name == "cuda", is_llvm, context.options.deterministic
         )
         self.scheduler = Scheduler(sums_to_memory(program, device.has_f64), machine)
+        self._schedules = Schedules(self.scheduler)
         self._variants: dict[tuple, Variant] = {}
         self._origins: dict[tuple, tuple[Origin | None, Variant, dict[Param, int]]] = {}  # by family
 
@@ -99,7 +101,7 @@ class Runnable:
 
     def _scheduled(self, numbers: Mapping[Param, int]) -> tuple["Variant", dict[Param, int]]:
         scheduler = self.scheduler
-        choices, scheduled = scheduler.schedule(scheduler.intervals.at(numbers))
+        choices, scheduled = self._schedules.at(numbers)
         alone = frozenset(task for task in scheduler.tasks if task.buffer and scheduled[scheduler.workers[task]] == 1)
         if self.backend == "llvm":  # which keeps to one worker by itself
             alone = frozenset()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import types
 import weakref
@@ -142,9 +143,14 @@ def borrowed(array: Array) -> Array:
     """A writable numpy array's memory without its owner. What is made from it serves any later array there."""
     if array.is_borrowed:
         return array
-    interface = {"data": (array.start, False), "shape": array.shape, "typestr": array.held.dtype.str, "version": 3}
-    held = np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    held = _ownerless(array.start, array.shape, array.held.dtype)
     return Array(held, array.key, array.shape, array.start, True, array.base and borrowed(array.base), True)
+
+
+@functools.lru_cache(maxsize=8)  # the views of one array share that of their base
+def _ownerless(start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    interface = {"data": (start, False), "shape": shape, "typestr": dtype.str, "version": 3}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def place_of(array: Array, type: Type, box: Box) -> np.ndarray:

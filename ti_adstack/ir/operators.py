@@ -14,6 +14,8 @@ class Word(str, enum.Enum):
     def __str__(self) -> str:
         return str.__str__(self)
 
+    __hash__ = str.__hash__  # that of Enum is written in Python
+
 
 class Operator(Word):
     ADD = enum.auto()

@@ -19,7 +19,7 @@ class Type:
     def __reduce__(self) -> tuple:
         return _named, (self.name,)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return max(self.bits // 8, 1)
 

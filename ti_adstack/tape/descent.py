@@ -55,7 +55,9 @@ class Descent:
         room = self._free - self._final_bytes - self._lasting_bytes
         free = room - history.output_bytes - checkpoints.snapshot_bytes(history.entries)
         stretch = checkpoints.plan(history.entries, free, self._most_passes)
-        return Forecast(checkpoints.starts(stretch), room) if stretch.pieces and stretch.nbytes <= free else None
+        # A way up that does not know its length gives up a log that only just fits.
+        is_tight = bool(stretch.pieces) or free - stretch.nbytes < history.budget // 2
+        return Forecast(checkpoints.starts(stretch), room) if is_tight and stretch.nbytes <= free else None
 
     def commands(self) -> Iterator[Command]:
         """Yields the commands of the backward pass. This uses up the history, and frees its memory on the way."""

@@ -29,11 +29,15 @@ class Access:
         box = []
         for terms, (low, high), extent in zip(self.terms, self.constants, self.buffer.shape, strict=True):
             for atom, coefficient in terms.items():
-                least, most = intervals[atom][:: 1 if coefficient > 0 else -1]
+                least, most = intervals[atom]
+                if coefficient < 0:
+                    least, most = most, least
                 low, high = low + coefficient * least, high + coefficient * most
             size = intervals[extent][1]
             # An index that may wrap around could land anywhere.
-            start, end = (max(low, 0), min(high + 1, size)) if low >= -(2**31) and high < 2**31 else (0, size)
+            if low < -(2**31) or high >= 2**31:
+                low, high = 0, size
+            start, end = low if low > 0 else 0, high + 1 if high < size else size
             if start >= end:
                 return None
             box.append((start, end))

@@ -46,6 +46,10 @@ class Affine:
             return Form({}, value.value)
         return self._forms.get(value) or Form({value: 1}, 0)
 
+    def is_sum(self, value: Value) -> bool:
+        """Whether its form is made of other values."""
+        return value in self._forms
+
     def changes_with(self, value: Value) -> frozenset[Value]:
         return self._changes.get(value, frozenset())
 

@@ -31,7 +31,7 @@ def overlap(a: Box, b: Box) -> Box | None:
 
 
 def hull(boxes: Iterable[Box]) -> Box:
-    return tuple((min(start for start, _ in axis), max(end for _, end in axis)) for axis in zip(*boxes, strict=True))
+    return tuple([(min(axis)[0], max([end for _, end in axis])) for axis in zip(*boxes, strict=True)])
 
 
 def difference(box: Box, hole: Box) -> list[Box]:

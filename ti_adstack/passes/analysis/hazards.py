@@ -4,7 +4,6 @@ The adjoint finds each buffer either as the launch left it or, under a Tape, as 
 right in neither state has to be recorded.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
@@ -51,11 +50,12 @@ class Hazards:
         groups = accesses.grouped((op for op in self.reads if op.buffer in writes), intervals.affine, intervals)
         found = (self._overlap(read, write) for read in groups for write in writes[read.buffer])
         self._overlaps = [overlap for overlap in found if overlap.after or overlap.before]
+        self._overlapping = {access for overlap in self._overlaps for access in (overlap.read, overlap.write)}
 
     def resolve(self, intervals: Intervals) -> Resolution:
         """For one launch. Equal outcomes are one object."""
-        box = functools.cache(lambda access: access.box(intervals))
-        pairs = ((box(overlap.read), box(overlap.write)) for overlap in self._overlaps)
+        box = {access: access.box(intervals) for access in self._overlapping}
+        pairs = ((box[overlap.read], box[overlap.write]) for overlap in self._overlaps)
         real = tuple(a is not None and b is not None and boxes.overlap(a, b) is not None for a, b in pairs)
         if real not in self._resolutions:
             self._resolutions[real] = self._resolve(tuple(itertools.compress(self._overlaps, real)))

@@ -33,7 +33,7 @@ class Intervals:
     def __init__(self, affine: Affine) -> None:
         self.affine = affine
         self._known: dict[Value, Interval] = {}
-        self._for_launch: dict[Value, Interval] = {}
+        self._for_launch: dict[Value, Interval] = {}  # empty until it is narrowed
         accesses = [op for op in affine.around if op.buffer]
         asked = [value for op in accesses for value in (*op.indices, *op.buffer.shape)]
         asked += [flow.extent_of(index) for op in affine.around for index in flow.indices_of(op)]
@@ -49,24 +49,37 @@ class Intervals:
                 self._launch_dependent[value] = operands
             if not operands or not self._unpredictable.isdisjoint(operands) or self._is_loosely_bounded(value):
                 self._unpredictable.add(value)
+        self._fixed = {value: known for value, known in self._known.items() if value not in self._launch_dependent}
+        self._atoms = [value for value in self._launch_dependent if not affine.is_sum(value)]
 
     def at(self, numbers: Mapping[Any, Any]) -> "Intervals":
+        return self.within({param: (numbers[param],) * 2 for param in self.params if param in numbers})
+
+    def within(self, ranges: Mapping[Param, Interval]) -> "Intervals":
+        """For every launch whose numbers lie in these ranges. Most sums are never asked for, so they wait."""
         narrowed = object.__new__(Intervals)
         vars(narrowed).update(vars(self))
-        known = narrowed._for_launch = {param: (numbers[param],) * 2 for param in self.params if param in numbers}
-        for value, operands in self._launch_dependent.items():
-            known[value] = narrowed._evaluate(value, operands)
+        narrowed._known, narrowed._for_launch = self._fixed, dict(ranges.items())
+        for value in self._atoms:
+            narrowed._for_launch[value] = narrowed._evaluate(value, self._launch_dependent[value])
         return narrowed
 
     def __getitem__(self, value: Value) -> Interval:
+        if known := self._for_launch.get(value) or self._known.get(value):
+            return known
         if isinstance(value, Const):
             return value.value, value.value
-        return self._for_launch.get(value) or self._known.get(value) or value.type.range
+        if value not in self._launch_dependent:
+            return value.type.range
+        known = self._for_launch[value] = self._evaluate(value, self._launch_dependent[value])
+        return known
 
     def bounds(self, form: Form) -> Interval:
         low = high = form.constant
         for atom, coefficient in form.terms.items():
-            least, most = self[atom] if coefficient > 0 else self[atom][::-1]
+            least, most = self[atom]
+            if coefficient < 0:
+                least, most = most, least
             low, high = low + coefficient * least, high + coefficient * most
         return low, high
 
@@ -74,7 +87,8 @@ class Intervals:
         return value in self._launch_dependent or value in self.params
 
     def most_trips(self, index: Value) -> int:
-        return max(self[flow.extent_of(index)][1], 0)
+        most = self[flow.extent_of(index)][1]
+        return most if most > 0 else 0
 
     def is_counted(self, index: Value) -> bool:
         """Whether a loop's trip count follows from the launch alone, so that `most_trips` is more than a bound."""
@@ -109,14 +123,13 @@ class Intervals:
         op, limits = value.op, value.type.range
         if op is None or not operands:
             return limits
-        form = self.affine[value]
-        bounds = [self[operand] for operand in operands] if value in form.terms else []
+        bounds = [] if self.affine.is_sum(value) else [self[operand] for operand in operands]
         result: Interval | None = None
         if value.is_param:
             result = 0, max(bounds[0][1] - 1, 0)
         elif not bounds:
-            result = self.bounds(form)
-        elif isinstance(op, Scalar) and all(low == high for low, high in bounds):
+            result = self.bounds(self.affine[value])
+        elif isinstance(op, Scalar) and all([low == high for low, high in bounds]):
             number = int(semantics.evaluate(op.operator, operands[-1].type, value.type, [low for low, _ in bounds]))
             result = number, number
         elif isinstance(op, If):

@@ -65,6 +65,11 @@ class AdditionPlan(NamedTuple):
     is_wide: bool = False  # the copies are in f64
 
 
+class Schedule(NamedTuple):
+    choices: tuple[AdditionPlan, ...]  # for each recipient in turn
+    numbers: dict[Param, int]  # that go with them
+
+
 class PrivateCopies(NamedTuple):
     """The parameters that describe the private copies of a recipient."""
 
@@ -197,8 +202,7 @@ class Scheduler:
         self.pooled = {task: pooled_additions(task, self.intervals.affine) for task in pooling}
         self._work = {task: _Total(self._count_operations(task), self.intervals) for task in self.tasks}
 
-    def schedule(self, intervals: Intervals) -> tuple[tuple[AdditionPlan, ...], dict[Param, int]]:
-        """A choice for each recipient in turn, and the numbers that go with them."""
+    def schedule(self, intervals: Intervals) -> Schedule:
         choices: list[AdditionPlan] = []
         numbers: dict[Param, int] = {}
         for task in self.tasks:
@@ -210,7 +214,7 @@ class Scheduler:
                 choice, count = self._choose(recipient, demand, workers)
                 choices.append(choice)
                 numbers.update(self._describe(recipient.copies, demand, count, workers) if count else {})
-        return tuple(choices), numbers
+        return Schedule(tuple(choices), numbers)
 
     def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[AdditionPlan, int]:
         """With the number of copies."""
