@@ -31,7 +31,8 @@ NEUTRAL_TARGET = "--target=wasm64"
 
 # Module name -> its source file and its own flags.
 MODULES = {
-    name: [f"{SOURCES / name}.cpp"] for name in ("scatter", "pool", "commands", "copies", "sparse", "builtins")
+    name: [f"{SOURCES / name}.cpp"]
+    for name in ("scatter", "pool", "commands", "copies", "sparse", "builtins", "assembly")
 } | {
     f"{name}_{tag}x{lanes}": [
         f"{SOURCES / name}.cpp",

@@ -34,5 +34,8 @@ MAX_CHECKPOINT_LEVELS = 8
 MAX_DENSE_ENTRIES = 2**25
 MAX_ENTRIES_PER_ELEMENT = 2048
 
-# It keeps a number for each element that may depend on its inputs, inactive cells among them.
+# The entries of a sparse Hessian have 32-bit numbers. A term is one entry in the triangle of one run of a block.
+MAX_HESSIAN_TERMS = 2**30 - 1
+
+# Either keeps a number for each element that may depend on its inputs, inactive cells among them.
 MAX_FOLLOWED_ELEMENTS = 2**28
