@@ -24,16 +24,31 @@ def scale(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
         out[i] = gain * ti.sin(x[i])
 
 
-def kernel_calls(values):
+@ti.kernel
+def repeat(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
+    for i in x:
+        value = x[i]
+        for _ in range(int(4 * x[i])):
+            value = ti.sin(value)
+        out[i] = gain * value
+
+
+@ti.kernel
+def jitter(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
+    for i in x:
+        out[i] = gain * ti.sin(x[i]) + ti.random()
+
+
+def kernel_calls(kernel, on_stock, values):
     """Each returns its gradient."""
     raw, out, x = (torch.tensor(values, requires_grad=True) for _ in range(3))
-    ones, function, in_jax = torch.ones(SIZE), ti_adstack.torch_function(scale), ti_adstack.jax_function(scale)
+    ones, function, in_jax = torch.ones(SIZE), ti_adstack.torch_function(kernel), ti_adstack.jax_function(kernel)
     gradient, array = jax.jit(jax.value_and_grad(lambda x: in_jax(x, x.shape, 2.0).sum())), jax.numpy.asarray(values)
 
     def stock():
         raw.grad, out.grad = None, ones.clone()
-        scale(raw, out, 2.0)
-        scale.grad(raw, out, 2.0)
+        on_stock(raw, out, 2.0)
+        on_stock.grad(raw, out, 2.0)
         return raw.grad
 
     def through_torch():
@@ -80,6 +95,13 @@ def simulation_calls(values):
     }
 
 
+def slope_of_sines(values, counts):
+    state, slope = values.astype(np.float64), 1.0
+    for done in range(np.max(counts)):
+        state, slope = np.sin(state), slope * np.where(done < counts, np.cos(state), 1)
+    return slope
+
+
 def compare(title, calls, expected, rounds):
     times = {name: [] for name in calls}
     for name, call in [*calls.items()] * 2:
@@ -102,12 +124,15 @@ def main():
     options = parser.parse_args()
     ti.init(arch=ti.cpu, cpu_max_num_threads=options.threads)
     values = np.linspace(0.1, 1, SIZE, dtype=np.float32)
-    compare(f"One kernel on {SIZE} elements", kernel_calls(values), 2 * np.cos(values), options.rounds)
-
-    state, slope = values.astype(np.float64), 1.0
-    for _ in range(STEPS):
-        state, slope = np.sin(state), slope * np.cos(state)
-    compare(f"A simulation of {STEPS} launches", simulation_calls(values), slope, options.rounds)
+    for title, kernel, on_stock, sines in (
+        (f"One kernel on {SIZE} elements", scale, scale, 1),
+        ("With a loop whose length is in the data", repeat, repeat, (4 * values).astype(int)),
+        ("With a draw, which stock cannot differentiate and runs without", jitter, scale, 1),
+    ):
+        compare(title, kernel_calls(kernel, on_stock, values), 2 * slope_of_sines(values, sines), options.rounds)
+    compare(
+        f"A simulation of {STEPS} launches", simulation_calls(values), slope_of_sines(values, STEPS), options.rounds
+    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def iterated(start, trips, step):
 
 def test_a_while_loop_of_any_length_is_not_counted(start_gpu, monkeypatch):
     start_gpu({"default_fp": ti.f64}, memory_budget="1MB")
-    monkeypatch.delattr(sizing, "from_counts")
+    monkeypatch.delattr(sizing.TripCounter, "_run")
     counts = np.array([0, 1, 215, 216, 217, 46_657])  # around the edges of its levels
     x, trips, loss = field(np.linspace(0.5, 1, 6)), field(counts, needs_grad=False), field(0.0)
 

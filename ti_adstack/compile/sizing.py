@@ -1,6 +1,7 @@
 """Sizes the stacks of one launch, and turns to checkpoints where they would not fit."""
 
 import bisect
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ _NOT_WORTH_COUNTING = 32 * 2**20
 # thread pays only for those that its own trips fill.
 _UNCOUNTED_CAPACITY = 256
 
+_MOST_COUNTS = 8  # whose sizings one case remembers
 _BUSY_SHARE = 8  # one in so many of a GPU's threads still keep it busy
 
 
@@ -56,17 +58,34 @@ def from_bounds(derivative: Derivative, numbers: Mapping[Param, int], budget: in
     return _fitted(plain, numbers, budget), False
 
 
-def from_counts(bound: Sizing, numbers: Mapping[Param, int], bindings: Mapping[Any, Any], budget: int) -> Sizing:
+class TripCounter:
     """Sizes the stacks for the real trips, by running the loops that depend on data without their effects."""
-    derivative = bound.derivative
-    tally, run = derivative.tally, derivative.counting.at(numbers)
-    command, read = run.command(bindings)
-    command()
-    counts = dict(zip(tally.positions, read(tally.buffer), strict=True))
-    for counter, count in counts.items():
-        if count == limits.MAX_TRIPS and isinstance(counter.op, Loop) and counter.op.guarded:
-            raise LimitError(ENDLESS.message, counter.op.where, "Give the loop an exit that every iteration reaches.")
-    return with_counts(bound, numbers, {counter.op: count for counter, count in counts.items() if counter.op}, budget)
+
+    def __init__(self, bound: Sizing, numbers: Mapping[Param, int], budget: int) -> None:
+        self._bound, self._numbers, self._budget = bound, numbers, budget
+        self._sized: dict[tuple[int, ...], Sizing] = {}
+
+    def __call__(self, bindings: Mapping[Any, Any]) -> Sizing:
+        command, read = self._run.command(bindings)
+        command()
+        counts = tuple(read(self._bound.derivative.tally.buffer))
+        if counts not in self._sized:
+            if len(self._sized) >= _MOST_COUNTS:
+                self._sized.clear()
+            self._sized[counts] = self._for_counts(counts)
+        return self._sized[counts]
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return self._bound.derivative.counting.at(self._numbers)
+
+    def _for_counts(self, counts: tuple[int, ...]) -> Sizing:
+        counters = self._bound.derivative.tally.positions
+        trips = {counter.op: count for counter, count in zip(counters, counts, strict=True) if counter.op}
+        for loop, count in trips.items():
+            if count == limits.MAX_TRIPS and isinstance(loop, Loop) and loop.guarded:
+                raise LimitError(ENDLESS.message, loop.where, "Give the loop an exit that every iteration reaches.")
+        return with_counts(self._bound, self._numbers, trips, self._budget)
 
 
 def with_counts(bound: Sizing, numbers: Mapping[Param, int], counts: dict[Op, int], budget: int) -> Sizing:

@@ -25,7 +25,7 @@ from ti_adstack.launch.backward import AdjointStats, Backward
 from ti_adstack.launch.forward import Forward
 from ti_adstack.launch.launch import Launch
 from ti_adstack.launch.records import NOTHING, Recorded, Seeds
-from ti_adstack.launch.templates import BackwardTemplate, ForwardTemplate, can_be_template
+from ti_adstack.launch.templates import BackwardTemplate, ForwardTemplate, RecordingTemplate
 from ti_adstack.memory.spans import Span
 from ti_adstack.session.dispatch import dispatcher
 from ti_adstack.session.sandbox import Sandbox
@@ -43,6 +43,7 @@ class _Plan:
     constants: Constants | None
     # Once a launch has shown that the next differs only in its addresses and its floats.
     forward: ForwardTemplate | None = None
+    recording: RecordingTemplate | None = None
     backward: BackwardTemplate | None = None
 
 
@@ -151,25 +152,36 @@ class KernelOperation:
         for n in signature.only_read:
             arrays[n] = memory.packed(arrays[n])
         for n, output in zip(signature.written, outputs, strict=False):
-            memory.assign(output, inputs[n])
             arrays[n] = output
+
+        def start_outputs() -> None:
+            for n in signature.written:
+                memory.assign(arrays[n], inputs[n])
+
+        start_outputs()
         args, numbers, key = self._numbers(inputs, [array.shape for array in inputs])
         plan, recorder = signature.plans.get(key), None
         number = seed() if signature.draws else 0
         recorded = Recorded(Seeds(number).next(), {}, {}) if signature.draws else NOTHING
         if plan and plan.forward:
             returned = plan.forward(self._with_spans(memory, numbers | recorded.seeds, arrays, None))
+        elif plan and (template := plan.recording):
+            recorded = template(self._with_spans(memory, numbers, arrays, None), recorded.seeds, start_outputs)
+            recorder = template.case, template.forward
+            returned = _flattened(template.forward.result) if signature.returned else []
         else:
             launch = self._launch(memory, args, arrays, [None] * len(arrays))
             forward = Forward(launch, any(self.wanted), keeps_records=any(self.wanted))
             plan = plan or self._plan(key, launch)
             with kernels.unobserved():
                 if forward.is_recording:
-                    recorded = forward.recorder(launch, (), None)[0](recorded.seeds, True, None)
+                    recorded = forward.recorder(launch, (), None)[0](recorded.seeds, True, None, start_outputs)
                     recorder = (launch.case, forward) if recorded.sizes else None
                 else:
                     forward.once(launch)()
-            if self._is_template(launch, forward):
+            if self._is_template(launch, forward) and recorder:
+                plan.recording = RecordingTemplate(launch, forward)
+            elif self._is_template(launch, forward):
                 plan.forward = ForwardTemplate(launch, forward)
             returned = _flattened(forward.result) if signature.returned else []
         for output in outputs[len(signature.written) :]:
@@ -211,9 +223,10 @@ class KernelOperation:
                 arrays[n] = memory.packed(outputs[m])
 
         adjoint: Command
-        if plan.backward and not (kept and kept.recorder):
-            numbers = self._with_spans(memory, numbers | kept.recorded.seeds if kept else numbers, arrays, adjoints)
-            adjoint, scalars = functools.partial(plan.backward, numbers), plan.backward.scalars
+        recorded_by = kept.recorder[1].derivative if kept and kept.recorder else None
+        if plan.backward and plan.backward.recorded_by is recorded_by:
+            bindings, scalars = self._with_spans(memory, numbers, arrays, adjoints), plan.backward.scalars
+            adjoint = functools.partial(plan.backward, bindings, kept.recorded if kept else NOTHING)
         else:
             launch = self._launch(memory, args, arrays, adjoints)
             adjoint, scalars = self._adjoint(memory, launch, plan, kept), launch.scalars
@@ -335,7 +348,7 @@ class KernelOperation:
         return plan
 
     def _is_template(self, launch: Launch, forward: Forward) -> bool:
-        return can_be_template(forward) and not any(self._is_merged(launch, buffer) for buffer in launch.arrays)
+        return forward.choice.is_ours and not any(self._is_merged(launch, buffer) for buffer in launch.arrays)
 
     @staticmethod
     def _is_merged(launch: Launch, buffer: Buffer) -> bool:

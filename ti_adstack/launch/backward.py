@@ -9,7 +9,7 @@ from ti_adstack.compile import sizing
 from ti_adstack.compile.derivative import Derivative
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Case, Model
-from ti_adstack.compile.sizing import Sizing
+from ti_adstack.compile.sizing import Sizing, TripCounter
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.executor.commands import Command, nothing, timed
 from ti_adstack.ir.nodes import Op, Param
@@ -49,6 +49,7 @@ class Backward:
         self.derivative: Derivative = forward.derivative
         self.sizing: Sizing | None = None
         self.restorer: Restorer | None = None
+        self._trip_counter: TripCounter | None = None
         self._native: Callable[[], None] | None = None
         self.counts_trips, self.stack_bytes = False, 0
         self._plain: dict[bool, Command] = {}
@@ -67,6 +68,10 @@ class Backward:
                 restoring = self.derivative.restoring(case.resolution.on_entry)
                 self.sizing, _ = _sized(case, restoring, budget)
                 self.restorer = Restorer(launch, forward, restoring.restorings[self.sizing.run.variant.runnable])
+            if self.counts_trips:
+                self._trip_counter = case.remember(
+                    (TripCounter, self.derivative, budget), TripCounter, self.sizing, case.numbers, budget
+                )
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     @staticmethod
@@ -126,8 +131,8 @@ class Backward:
 
     def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> None:
         """Counts the trips that depend on data, sizes the stacks for them, and runs the adjoint."""
-        assert self.sizing
-        sized = sizing.from_counts(self.sizing, self.launch.case.numbers, bindings, self._budget)
+        assert self._trip_counter
+        sized = self._trip_counter(bindings)
         self._require_fit(sized)
         note(self.stats(sized, recorded))
         sized.run.command(bindings, self.launch.instance.backward_clock)[0]()

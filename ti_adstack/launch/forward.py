@@ -156,16 +156,20 @@ class RecordingForward:
         self._launch, self._forward, self._runnable = launch, forward, runnable
         self._bindings, self._numbers = bindings, numbers
 
-    def __call__(self, seeds: dict[Param, int], is_first: bool, allowance: int | None) -> Recorded:
-        """Records that would pass the `allowance`, in bytes, are given up."""
+    def __call__(
+        self, seeds: dict[Param, int], is_first: bool, allowance: int | None, undo: Command | None = None
+    ) -> Recorded:
+        """Records that would pass the `allowance`, in bytes, are given up. A caller who can `undo` spares a copy."""
         launch, derivative = self._launch, self._forward.derivative
         tally, room = derivative.records.tally, records.likely_room(derivative, launch.case)
-        before = save_written(launch) if room != records.most_room(derivative, launch.case) else []
+        if undo is None:
+            may_outrun = room != records.most_room(derivative, launch.case)
+            undo = functools.partial(restore, save_written(launch) if may_outrun else [])
         while True:
             try:
                 recorded = records.allocate(derivative, room, seeds)
             except AdstackError:
-                restore(before)
+                undo()
                 raise
             capacities = {param: room[counter] for counter, param in derivative.records.capacities.items()}
             bindings = {**self._bindings, **recorded.bindings, **seeds, FIRST_RUN: int(is_first)}
@@ -179,7 +183,7 @@ class RecordingForward:
             sizes = records.record_sizes(derivative, room)
             if allowance is not None and sum(sizes.values()) > allowance:
                 return Recorded(seeds, {}, sizes)
-            restore(before)
+            undo()
             is_first = False
 
 
