@@ -34,6 +34,22 @@ def repeat(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
 
 
 @ti.kernel
+def thrice(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
+    for i in x:
+        out[i] = gain * ti.sin(ti.sin(ti.sin(x[i])))
+
+
+@ti.kernel
+def overwrite(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
+    for i in x:
+        out[i] = ti.sin(x[i])
+    for i in x:
+        out[i] = ti.sin(out[i])
+    for i in x:
+        out[i] = gain * ti.sin(out[i])
+
+
+@ti.kernel
 def jitter(x: ti.types.ndarray(), out: ti.types.ndarray(), gain: float):
     for i in x:
         out[i] = gain * ti.sin(x[i]) + ti.random()
@@ -43,7 +59,8 @@ def kernel_calls(kernel, on_stock, values):
     """Each returns its gradient."""
     raw, out, x = (torch.tensor(values, requires_grad=True) for _ in range(3))
     ones, function, in_jax = torch.ones(SIZE), ti_adstack.torch_function(kernel), ti_adstack.jax_function(kernel)
-    gradient, array = jax.jit(jax.value_and_grad(lambda x: in_jax(x, x.shape, 2.0).sum())), jax.numpy.asarray(values)
+    key, array = jax.random.key(0), jax.numpy.asarray(values)
+    gradient = jax.jit(jax.value_and_grad(lambda x: in_jax(x, x.shape, 2.0, rng=key).sum()))
 
     def stock():
         raw.grad, out.grad = None, ones.clone()
@@ -127,6 +144,7 @@ def main():
     for title, kernel, on_stock, sines in (
         (f"One kernel on {SIZE} elements", scale, scale, 1),
         ("With a loop whose length is in the data", repeat, repeat, (4 * values).astype(int)),
+        ("With overwritten values to record, which stock gets wrong and runs without", overwrite, thrice, 3),
         ("With a draw, which stock cannot differentiate and runs without", jitter, scale, 1),
     ):
         compare(title, kernel_calls(kernel, on_stock, values), 2 * slope_of_sines(values, sines), options.rounds)

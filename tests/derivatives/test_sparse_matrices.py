@@ -202,6 +202,19 @@ def test_a_pattern_is_found_once_while_it_holds(mesh, monkeypatch):
         assert len(made) == count
 
 
+def test_a_hessian_where_no_machine_code_can_run(mesh, monkeypatch):
+    monkeypatch.setattr(assembly, "has_machine_code", lambda: False)
+    mesh.shuffle(9)
+    check_hessian(mesh.elastic, [mesh.x], mesh.loss)
+
+
+def test_too_many_terms_are_refused(mesh, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HESSIAN_TERMS", 20)
+    mesh.shuffle(10)
+    with pytest.raises(LimitError, match="more than 20 terms"):
+        ti_adstack.hessian(mesh.elastic, loss=mesh.loss, inputs=[mesh.x])
+
+
 def test_projection_clamps_the_eigenvalues_of_each_block():
     x, loss = ti.field(float, 4, needs_grad=True), ti.field(float, (), needs_grad=True)
     x.from_numpy(values := np.array([0.3, -1.0, 2.0, 0.5]))

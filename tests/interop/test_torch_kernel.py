@@ -46,6 +46,36 @@ def test_passes_torchs_gradcheck_with_writes_in_place_and_integers(each_setting)
     torch.testing.assert_close(total, result.square().sum())
 
 
+@ti.kernel
+def sweep(x: Array, trips: Array, gain: float) -> float:
+    total = 0.0
+    for i in range(trips.shape[0]):
+        for j in range(trips[i]):
+            x[i, j % 2] = gain * ti.sin(x[i, j % 2] + x[i, 1 - j % 2])
+        total += x[i, 0]
+    return total
+
+
+def test_later_calls_that_record_are_not_planned_again_however_long_they_loop(start, monkeypatch):
+    start(F64)
+    function, x, gain = torch_function(sweep), leaf(3, 2), leaf()
+
+    def twin(trips):
+        pair = list(x.unbind(1))
+        for j in range(int(trips.max())):
+            pair[j % 2] = torch.where(j < trips, gain * (pair[0] + pair[1]).sin(), pair[j % 2])
+        return torch.stack(pair, 1), pair[0].sum()
+
+    def gradients(run, *lengths):
+        results = [run(torch.tensor([1, length, 2], dtype=torch.int32)) for length in lengths]
+        return results, torch.autograd.grad(sum(state.square().sum() + total for state, total in results), (x, gain))
+
+    torch.testing.assert_close(gradients(lambda trips: function(x, trips, gain), 3), gradients(twin, 3))
+    monkeypatch.delattr("ti_adstack.interop.kernel_operation.Launch")
+    lengths = 3, 40, 0, 90, 5
+    torch.testing.assert_close(gradients(lambda trips: function(x, trips, gain), *lengths), gradients(twin, *lengths))
+
+
 def test_native_strategy_with_saved_tensors_that_move(start):
     start(F64, strategy="native")
     a, b = leaf(3), leaf(3)

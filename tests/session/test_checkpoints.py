@@ -52,6 +52,20 @@ def test_what_fits_is_not_replayed(in_f64):
     assert (last_tape()["replays"], last_tape()["checkpoints"]) == (0, 0)
 
 
+def test_a_log_that_only_just_fits_is_replayed_in_the_first_round_alone(in_f64):
+    count, steps = 256, 100
+    in_f64(memory_budget=(budget := count * 8 * 116))
+    pendulums, replays = Pendulums(count), []
+    for _ in range(3):
+        pendulums.angle.from_numpy(pendulums.start)
+        pendulums.speed.fill(0)
+        pendulums.run(steps)
+        pendulums.check(steps)
+        assert last_tape()["peak_bytes"] <= budget
+        replays.append(last_tape()["replays"])
+    assert replays[0] > steps / 2 and replays[1:] == [0, 0]
+
+
 @pytest.mark.parametrize("steps", [1, 7, 150])
 def test_a_budget_that_cannot_be_met_names_one_that_can(start, steps):
     start({"default_fp": ti.f64}, memory_budget=1000)

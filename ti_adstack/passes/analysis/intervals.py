@@ -129,7 +129,7 @@ class Intervals:
             result = 0, max(bounds[0][1] - 1, 0)
         elif not bounds:
             result = self.bounds(self.affine[value])
-        elif isinstance(op, Scalar) and all([low == high for low, high in bounds]):
+        elif isinstance(op, Scalar) and all(low == high for low, high in bounds):
             number = int(semantics.evaluate(op.operator, operands[-1].type, value.type, [low for low, _ in bounds]))
             result = number, number
         elif isinstance(op, If):
