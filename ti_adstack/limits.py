@@ -37,5 +37,5 @@ MAX_ENTRIES_PER_ELEMENT = 2048
 # The entries of a sparse Hessian have 32-bit numbers. A term is one entry in the triangle of one run of a block.
 MAX_HESSIAN_TERMS = 2**30 - 1
 
-# Either keeps a number for each element that may depend on its inputs, inactive cells among them.
+# A sparse Jacobian or Hessian keeps a number for each element that may depend on its inputs, inactive cells too.
 MAX_FOLLOWED_ELEMENTS = 2**28

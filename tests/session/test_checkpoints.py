@@ -66,6 +66,31 @@ def test_a_log_that_only_just_fits_is_replayed_in_the_first_round_alone(in_f64):
     assert replays[0] > steps / 2 and replays[1:] == [0, 0]
 
 
+def test_a_wider_tape_after_one_that_only_just_fits_meets_the_budget(in_f64):
+    count = 4096
+    in_f64(memory_budget=40 * count * 8)
+    x, loss = field(np.zeros(2 * count)), field(0.0)
+
+    @ti.kernel
+    def step(width: int):
+        for i in range(width):
+            x[i] = ti.sin(x[i])
+
+    @ti.kernel
+    def score():
+        loss[None] += x[0]
+
+    for steps, width in ((33, count), (33, count), (18, 2 * count)):
+        x.fill(value := 0.3)
+        slope = 1.0
+        with ti.ad.Tape(loss):
+            for _ in range(steps):
+                step(width)
+                value, slope = np.sin(value), slope * np.cos(value)
+            score()
+        assert_allclose(x.grad[0], slope)
+
+
 @pytest.mark.parametrize("steps", [1, 7, 150])
 def test_a_budget_that_cannot_be_met_names_one_that_can(start, steps):
     start({"default_fp": ti.f64}, memory_budget=1000)

@@ -8,42 +8,36 @@ from ti_adstack.passes.analysis.intervals import Interval
 from ti_adstack.passes.transforms.schedule import Schedule, Scheduler
 
 _LEADING_BITS = 3  # that the numbers of one range agree in
-_LAUNCHES_BEFORE_SHARING = 4  # since trying a range costs three schedules
+_LAUNCH_THAT_TRIES = 4  # in its ranges; a try costs as much as a schedule
 _MOST_RANGES = 4096
 
 
 class Schedules:
-    """A schedule that is made for a range of numbers is right for every launch in it.
+    """The schedules of one program.
 
-    It is used where it equals those of both ends of the range. So nothing is lost by it, and its copies stay inside
-    the smallest arrays.
+    Launches whose numbers lie in the same ranges share the schedule for those ranges, if it suits them all and equals
+    that of the launch which tries it.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._params = scheduler, list(scheduler.intervals.params)
         self._launches: Counter[tuple] = Counter()
-        self._shared: dict[tuple, Schedule | None] = {}
+        self._shared: dict[tuple, Schedule] = {}
 
     def at(self, numbers: Mapping[Param, int]) -> Schedule:
+        scheduler = self._scheduler
         ranges = tuple([(param, _range_around(numbers[param])) for param in self._params if param in numbers])
+        if ranges in self._shared:
+            return self._shared[ranges]
+        schedule = scheduler.schedule(scheduler.intervals.at(numbers))
         # The bits of a deterministic launch must not depend on the launches before it.
-        if ranges not in self._shared and len(self._launches) < _MOST_RANGES and not self._is_deterministic:
+        if len(self._launches) < _MOST_RANGES and not scheduler.machine.deterministic:
             self._launches[ranges] += 1
-            if self._launches[ranges] > _LAUNCHES_BEFORE_SHARING:
-                self._shared[ranges] = self._for_all(dict(ranges))
-        return self._shared.get(ranges) or self._exact(numbers)
-
-    @property
-    def _is_deterministic(self) -> bool:
-        return self._scheduler.machine.deterministic
-
-    def _for_all(self, ranges: dict[Param, Interval]) -> Schedule | None:
-        schedule = self._scheduler.schedule(self._scheduler.intervals.within(ranges))
-        ends = ({param: both[end] for param, both in ranges.items()} for end in (0, 1))
-        return schedule if all(self._exact(numbers) == schedule for numbers in ends) else None
-
-    def _exact(self, numbers: Mapping[Param, int]) -> Schedule:
-        return self._scheduler.schedule(self._scheduler.intervals.at(numbers))
+            if self._launches[ranges] == _LAUNCH_THAT_TRIES:
+                wide = scheduler.intervals.within(dict(ranges))
+                if scheduler.suits_all(schedule, wide) and scheduler.schedule(wide) == schedule:
+                    self._shared[ranges] = schedule
+        return schedule
 
 
 def _range_around(number: int) -> Interval:

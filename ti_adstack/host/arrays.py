@@ -147,7 +147,7 @@ def borrowed(array: Array) -> Array:
     return Array(held, array.key, array.shape, array.start, True, array.base and borrowed(array.base), True)
 
 
-@functools.lru_cache(maxsize=8)  # the views of one array share that of their base
+@functools.lru_cache(maxsize=8)  # each view of an array asks for its base again
 def _ownerless(start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     interface = {"data": (start, False), "shape": shape, "typestr": dtype.str, "version": 3}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -36,7 +36,7 @@ class ForwardTemplate:
 
 
 class RecordingTemplate:
-    """For one that does."""
+    """For a forward pass of ours that leaves records for its adjoint."""
 
     def __init__(self, launch: Launch, forward: Forward) -> None:
         self._runnable, self._numbers, bindings, _ = forward.prepared(launch, (), None)

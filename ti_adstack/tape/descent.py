@@ -34,7 +34,7 @@ class Descent:
         self._will_change((copy.store, copy.box, None) for entry in history.entries for copy in entry.log)
         self.nbytes = history.nbytes + self._final_bytes  # the most that is held at once, stacks apart
         if history.segments and history.segments[0].entries:
-            if history.is_logging and not history.forecast and self.nbytes > self._free:
+            if history.is_logging and self.nbytes > self._free:
                 history.stop_logging()
             if history.forecast or not history.is_logging:
                 self._plan_replays()
@@ -55,9 +55,9 @@ class Descent:
         room = self._free - self._final_bytes - self._lasting_bytes
         free = room - history.output_bytes - checkpoints.snapshot_bytes(history.entries)
         stretch = checkpoints.plan(history.entries, free, self._most_passes)
-        # A way up that does not know its length gives up a log that only just fits.
-        is_tight = bool(stretch.pieces) or free - stretch.nbytes < history.budget // 2
-        return Forecast(checkpoints.starts(stretch), room) if is_tight and stretch.nbytes <= free else None
+        # With no forecast, a way up may give up a log that fits, though not one that leaves half the budget free.
+        needs_one = bool(stretch.pieces) or free - stretch.nbytes < history.budget // 2
+        return Forecast(checkpoints.starts(stretch), room) if needs_one and stretch.nbytes <= free else None
 
     def commands(self) -> Iterator[Command]:
         """Yields the commands of the backward pass. This uses up the history, and frees its memory on the way."""

@@ -13,7 +13,7 @@ from ti_adstack.ir.nodes import Buffer, Op, Param, Program, Space, Value
 from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, MemoryOp, Parallel, Svd
 from ti_adstack.ir.types import F16, I32
-from ti_adstack.passes.analysis import accesses, boxes, dependence
+from ti_adstack.passes.analysis import accesses, boxes, dependence, flow
 from ti_adstack.passes.analysis.accesses import Access
 from ti_adstack.passes.analysis.affine import Affine
 from ti_adstack.passes.analysis.boxes import Box
@@ -215,6 +215,21 @@ class Scheduler:
                 choices.append(choice)
                 numbers.update(self._describe(recipient.copies, demand, count, workers) if count else {})
         return Schedule(tuple(choices), numbers)
+
+    def suits_all(self, schedule: Schedule, intervals: Intervals) -> bool:
+        """Whether a schedule that allows for the most that these intervals hold also suits their smallest launch.
+
+        A copy that follows the launch could reach past an array, and a short loop in order is promised one worker.
+        """
+        counters = filter(intervals.is_counted, itertools.chain.from_iterable(map(flow.indices_of, self.tasks)))
+        extents = (intervals[flow.extent_of(counter)] for counter in counters)
+        copied = (r for task in self.tasks for r in self.recipients[task] if r.copies.number in schedule.numbers)
+        in_order = (task for task in self.tasks if isinstance(task, Parallel) and task.in_order)
+        return (
+            all(most <= 2 * least for least, most in extents)
+            and all(len(recipient.fixed_spans) == len(recipient.buffer.shape) for recipient in copied)
+            and all(schedule.numbers[self.workers[task]] == 1 for task in in_order)
+        )
 
     def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[AdditionPlan, int]:
         """With the number of copies."""
