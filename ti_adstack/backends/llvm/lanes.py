@@ -115,7 +115,9 @@ class LaneChooser:
         if is_flat and is_long and size < _LIGHT_BODY:
             # Many streams evict each other, so each uses a whole cache line while it has it.
             wanted = max(wanted, native * 8 * CACHE_LINE // self.vector_bits)
-        width = self._width(op, counter, native, wanted)
+        in_columns = sum(self._weight(inner, narrow) for inner in ops if self._goes_down_a_column(inner, counter))
+        # Those move one lane at a time, so more lanes would only make more code.
+        width = self._width(op, counter, native, native if is_flat and 2 * in_columns > size else wanted)
         found = narrow.bundles if width >= native else self._bundles(op, counter, width)
         return Lanes(counter, width, is_long, size < (_LIGHT_BODY if is_flat else _NESTED_BODIES[0]), found)
 
@@ -191,9 +193,12 @@ class LaneChooser:
             return vectors * (stride / count + stride - 1) * (2 if isinstance(op, Accumulate) else 1)
         if self.can_tile(op, lanes.counter):
             return width * _TILE_COST
-        # Lanes that go down a column each take a cache line of their own, often in the same few sets.
-        is_far = stride is not None and abs(stride) * op.buffer.type.size > _FAR_APART
+        is_far = self._goes_down_a_column(op, lanes.counter)
         return width * _GATHER_COST * (1 + is_far) / count + vectors * math.log2(count)
+
+    def _goes_down_a_column(self, op: Op, counter: Value) -> bool:
+        """Whether each lane takes a cache line of its own, often in the same few sets."""
+        return bool(op.buffer) and abs(self.likely_stride(op, counter) or 0) * op.buffer.type.size > _FAR_APART
 
     def _trips(self, counter: Value) -> int:
         most = self.intervals.most_trips(counter)

@@ -221,14 +221,17 @@ class Scheduler:
 
         A copy that follows the launch could reach past an array, and a short loop in order is promised one worker.
         """
-        counters = filter(intervals.is_counted, itertools.chain.from_iterable(map(flow.indices_of, self.tasks)))
-        extents = (intervals[flow.extent_of(counter)] for counter in counters)
         copied = (r for task in self.tasks for r in self.recipients[task] if r.copies.number in schedule.numbers)
-        in_order = (task for task in self.tasks if isinstance(task, Parallel) and task.in_order)
+        shared_out = [
+            task for task in self.tasks if isinstance(task, Parallel) and schedule.numbers[self.workers[task]] > 1
+        ]
+        extents = (
+            intervals[flow.extent_of(i)] for task in shared_out for i in task.body.params if intervals.is_counted(i)
+        )
         return (
-            all(most <= 2 * least for least, most in extents)
-            and all(len(recipient.fixed_spans) == len(recipient.buffer.shape) for recipient in copied)
-            and all(schedule.numbers[self.workers[task]] == 1 for task in in_order)
+            all(len(recipient.fixed_spans) == len(recipient.buffer.shape) for recipient in copied)
+            and not any(task.in_order for task in shared_out)
+            and all(most <= 2 * least for least, most in extents)
         )
 
     def _choose(self, recipient: Recipient, demand: _Demand, workers: int) -> tuple[AdditionPlan, int]:
