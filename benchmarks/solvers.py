@@ -140,8 +140,7 @@ def assembly(peer, count, repeats):
     yield {"first_seconds": seconds(assemble, tuple)}
     yield {**median_of("seconds", repeated(assemble, tuple, repeats)), "growth_bytes": peak_bytes() - before}
     if reorder:
-        reorder()
-        yield {"new_pattern_seconds": seconds(assemble, tuple)}
+        yield median_of("new_pattern_seconds", [reorder() or seconds(assemble, tuple) for _ in range(repeats)])
     if count <= 200_000:  # past that, the check would take longer than all the rest
         yield verdict(relative_error([assemble() @ mesh.direction], [mesh.product()]))
 
