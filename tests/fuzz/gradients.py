@@ -111,6 +111,9 @@ def _check_rounds(module, rounds, setting, budget):
                 run(detour)
             except ti_adstack.AdstackError as error:
                 return _refusal(error, setting, pool.read(specs), expected)
+            finally:
+                if any(w.category is ti_adstack.AdstackWarning for w in caught):
+                    _compiled.clear()  # a kernel warns once, so the next program needs kernels of its own
             if wrong := _what_is_wrong(pool.read(specs), expected):
                 if _is_chaotic(module, detour, expected):
                     return Outcome("discarded", "chaos")
