@@ -62,10 +62,7 @@ def all_memory_guarded(seed=0):
         return found
 
     def lease_apart(heap, type, count):
-        lease = Lease(heap._inherited.popleft() if heap._inherited else span_of(poisoned(count, type.numpy)))
-        if heap.given is not None:
-            heap.given.append(lease.span)
-        return lease
+        return Lease(span_of(poisoned(count, type.numpy)))
 
     def guard_block(command, words, held):
         make_command(command, words, held)
@@ -74,7 +71,7 @@ def all_memory_guarded(seed=0):
 
     with (
         mock.patch.multiple(Layout, __init__=note_counts, place=place_apart),
-        mock.patch.object(Heap, "lease", lease_apart),
+        mock.patch.object(Heap, "_from_chunk", lease_apart),
         mock.patch.object(NativeCommand, "__init__", guard_block),
         mock.patch.object(spans.allocate_on_host, "__defaults__", (poisoned,)),
     ):

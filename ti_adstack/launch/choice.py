@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ti_adstack.capture import trace
 from ti_adstack.capture.miscompiled import caches_an_element_twice
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
@@ -9,7 +10,7 @@ from ti_adstack.compile.runnable import runs_on_llvm
 from ti_adstack.errors import UnsupportedError
 from ti_adstack.host import kernels
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Atomic, Check, Scalar
+from ti_adstack.ir.ops import Check, Scalar
 
 # Operators that give the same float whichever compiler emits them.
 _EXACT = frozenset({Operator.SELECT, Operator.CAST, Operator.DETACH, Operator.NEG, Operator.ABS})
@@ -82,7 +83,8 @@ def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, i
         return "deterministic=True was asked for, and it sums floats"
     if any(isinstance(op, Check) and op.fault.kind == "race" for op in model.activity.around):
         return "check_races=True was asked for, and its iterations may race"
-    if any(isinstance(op, Atomic) and op.operation is Operator.MUL for op in model.lowered.program.body.walk()):
+    # Taichi also compiles those that can never run.
+    if any(isinstance(node, trace.Atomic) and node.operation == "mul" for node in trace.walk([instance.trace.body])):
         return "Taichi aborts on some atomic products"
     if _is_miscompiled(instance):
         return "Taichi miscompiles loops that use a vector both whole and by component"

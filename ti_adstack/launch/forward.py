@@ -119,8 +119,7 @@ class Forward:
             )
             if plan or has_slabs:
                 plan = plan or self.log_plan(launch, ())
-                # Slabs that are not used are never touched, so any memory will do for them.
-                logs, copies = plan.allocate(heap if heap and parts else instance.scratch.idle, has_slabs)
+                logs, copies = plan.allocate(heap or instance.scratch.idle, has_slabs)
                 bindings, numbers = bindings | logs, numbers | plan.numbers if plan.trails else numbers
         return runnable, numbers, bindings, copies
 

@@ -9,7 +9,7 @@ from ti_adstack.ir.nodes import Buffer, Param
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part
-from ti_adstack.memory.spans import Layout, Span
+from ti_adstack.memory.spans import Layout, Span, group_of
 from ti_adstack.memory.stores import Copy, Room, Store
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
@@ -73,18 +73,26 @@ class LogPlan:
         return sum([store.cost(box) for store, box in in_boxes]) + sum([use.nbytes for use in self.trails])
 
     def allocate(self, heap: Heap, has_slabs: bool) -> tuple[dict[Any, Any], list[Copy]]:
-        """The bindings of the logs of a program that does or does not have slabs, and the copies."""
+        """The bindings of the logs of a program that does or does not have slabs, and the copies.
+
+        What it asks of the heap is the same for both, since a later round may find the other program compiled.
+        """
         copies = [store.copy(box, heap) for store, box in self._copied]
         idle = self._saving.all_slabs if self._saving and has_slabs else ()
         if not idle and not self.trails:
             return {}, copies
         numbers = {param: number for slab in idle for param, number in slab.numbers(None).items()} | self.numbers
-        counts = {slab.log: 0 for slab in idle} | {use.slab.log: boxes.volume(use.window) for use in self.slabs}
+        counts = {use.slab.log: boxes.volume(use.window) for use in self.slabs}
         for use in self.trails:
             counts |= {use.trail.values: use.length, use.trail.indices: use.length * len(use.box)}
         layout = Layout(counts, self._launch.instance.where)
         leases = {group: heap.lease(group[1], count) for group, count in layout.sizes.items()}
         spans: dict[Buffer, Span] = layout.place({group: lease.span for group, lease in leases.items()})
+        # Slabs that are not used are never touched, so any memory will do, if it is the same for a whole group.
+        unused = {slab.log: group_of(slab.log) for slab in idle if slab.log not in spans}
+        spare = self._launch.instance.scratch.idle
+        rooms = {group: leases.get(group) or spare.lease(group[1], 1) for group in set(unused.values())}
+        spans |= {log: rooms[group].span for log, group in unused.items()}
         for slab, store, window in self.slabs:
             restore = store.restore_box(window, spans[slab.log])
             copies.append(Copy(store, window, SlabRoom(store.cost(window), leases, slab, spans), nothing, restore))

@@ -8,7 +8,9 @@ again and again with no allocation.
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from ti_adstack.errors import AdstackError, calling_line
 from ti_adstack.ir.types import Type
 from ti_adstack.memory.spans import Allocate, Span, aligned
 
@@ -47,6 +49,14 @@ class Lease:
                 self._free.append(chunk)
 
 
+class Grant(NamedTuple):
+    """A request, and the span that answered it."""
+
+    type: Type
+    length: int
+    span: Span
+
+
 class Heap:
     """Leases spans from a few large allocations."""
 
@@ -56,21 +66,24 @@ class Heap:
         self._chunk_bytes = chunk_bytes(budget) // page * page
         self._filling: dict[tuple[Type, int], _Chunk] = {}  # by capacity
         self._free: dict[tuple[Type, int], list[_Chunk]] = defaultdict(list)
-        self._inherited: deque[Span] = deque()
-        self.given: list[Span] | None = None  # every span so far, while this is a list
+        self._inherited: deque[Grant] = deque()
+        self.given: list[Grant] | None = None  # every one so far, while this is a list
 
-    def inherit(self, spans: Iterable[Span]) -> None:
-        """Answer the next requests with these spans, which the same requests got from another heap."""
-        self._inherited = deque(spans)
+    def inherit(self, grants: Iterable[Grant]) -> None:
+        """Answer the next requests as another heap answered the same ones."""
+        self._inherited = deque(grants)
 
     def lease(self, type: Type, count: int) -> Lease:
-        lease = Lease(self._inherited.popleft()) if self._inherited else self._from_chunk(type, aligned(count, type))
+        if self._inherited and self._inherited[0][:2] != (type, count):
+            reason = "internal error: this Tape would look for its saved values in another place than the last one did."
+            raise AdstackError(reason, calling_line(), "Please report this program.")
+        lease = Lease(self._inherited.popleft().span) if self._inherited else self._from_chunk(type, count)
         if self.given is not None:
-            self.given.append(lease.span)
+            self.given.append(Grant(type, count, lease.span))
         return lease
 
     def _from_chunk(self, type: Type, count: int) -> Lease:
-        shared = self._chunk_bytes // type.size
+        count, shared = aligned(count, type), self._chunk_bytes // type.size
         capacity = shared if count <= shared // 4 else count * self._sharers(count * type.size)
         chunk = self._filling.get((type, capacity))
         if capacity == count:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from ti_adstack.errors import BudgetError
 from ti_adstack.executor.commands import Command, chained, in_batches, run_each
 from ti_adstack.executor.interrupts import run_and_clean_up
-from ti_adstack.memory.heap import Heap
+from ti_adstack.memory.heap import Grant, Heap
 from ti_adstack.memory.parts import BoxSet, Part
 from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.memory.spans import Allocate, Span
+from ti_adstack.memory.spans import Allocate
 from ti_adstack.memory.stores import Copy, restore
 from ti_adstack.options import format_size
 from ti_adstack.passes.analysis import boxes
@@ -32,7 +32,7 @@ class _Precedent(NamedTuple):
     steps: list[Step]
     keys: list[Hashable]
     forwards: list[Command]  # one for each step
-    spans: list[Span]  # that they were given
+    grants: list[Grant]  # of memory to them
     forecast: Forecast | None  # that they follow
     backward: list[Command]  # complete once the round has been run backwards
     finals: Snapshot
@@ -102,7 +102,7 @@ class Tape:
             heap = Heap(self._allocate, self.budget, self._page)
             heap.given = []
             self._history = History(self.budget, heap, precedent.forecast if precedent else self._forecast)
-            heap.inherit(precedent.spans if precedent else ())
+            heap.inherit(precedent.grants if precedent else ())
             for step in self.steps:  # which have run already, and saved into the same spans
                 self._keep_forward(self._history.record(step, lambda _: None))
             heap.inherit(())
@@ -145,7 +145,7 @@ class Tape:
         if (precedent := self._precedent) and self.is_repeat:
             return functools.partial(self._descend, precedent.backward, precedent.finals), precedent.statistics
         history = self.history
-        spans, history.heap.given = history.heap.given, None
+        grants, history.heap.given = history.heap.given, None
         descent = self._plan(history)
         finals, forecast = descent.finals(), descent.forecast() if not history.is_repeatable else None
         if history.forecast and not history.is_logging:  # it was shorter than the last
@@ -154,7 +154,7 @@ class Tape:
         if history.is_repeatable:
             keys = [step.key for step in self.steps]
             precedent = _Precedent(
-                self.steps, keys, self._forwards, spans or [], history.forecast, [], finals, history.statistics, {}
+                self.steps, keys, self._forwards, grants or [], history.forecast, [], finals, history.statistics, {}
             )
             batches = self._kept_for_later(batches, precedent)
         self._history, self._forwards, self._forecast = None, [], forecast
