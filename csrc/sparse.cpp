@@ -241,20 +241,32 @@ extern "C" void adstack_clear_values(Level* leaf, const Box* box, int32_t only_i
   });
 }
 
-extern "C" void adstack_restore_values(Level* leaf, const Box* box, const char* bytes, int64_t size) {
-  adstack_clear_values(leaf, box, false);
-  Level* level = leaf->parent;
-  with_word(leaf, [&](auto zero) {
-    for (Reader reader = {bytes}; reader.position < bytes + size;) {
-      Index corner = {};
-      for (int64_t axis = 0; axis < level->rank; ++axis) corner.at[axis] = reader.next<int32_t>();
-      char* node = node_at(level, corner, reader.next<bool>() ? activates : allocates);
-      for (uint32_t number; (number = reader.next<uint32_t>()) != uint32_t(no_more);) {
-        char* cell = cell_in(level, node, number / 2, number % 2 ? activates : allocates);
-        write(cell + leaf->offset, reader.next<decltype(zero)>());
-      }
+// Calls visit(corner, k, cell, value) for what `adstack_save_values` saved. Unless it `makes_cells`, one may be null.
+template <typename Word, typename Visit>
+INLINE void each_saved(Level* level, const char* bytes, int64_t size, bool makes_cells, Visit visit) {
+  auto reach = [=](bool was_active) { return !makes_cells ? finds : was_active ? activates : allocates; };
+  for (Reader reader = {bytes}; reader.position < bytes + size;) {
+    Index corner = {};
+    for (int64_t axis = 0; axis < level->rank; ++axis) corner.at[axis] = reader.next<int32_t>();
+    char* node = node_at(level, corner, reach(reader.next<bool>()));
+    for (uint32_t number; (number = reader.next<uint32_t>()) != uint32_t(no_more);) {
+      char* cell = node ? cell_in(level, node, number / 2, reach(number % 2)) : nullptr;
+      visit(corner, number / 2, cell, reader.next<Word>());
     }
+  }
+}
+
+// Returns how many values have no cell to go to.
+extern "C" int64_t adstack_restore_values(Level* leaf, const Box* box, const char* bytes, int64_t size,
+                                          int32_t makes_cells) {
+  adstack_clear_values(leaf, box, false);
+  int64_t left = 0;
+  with_word(leaf, [&](auto zero) {
+    each_saved<decltype(zero)>(leaf->parent, bytes, size, makes_cells, [&](const Index&, int64_t, char* cell, auto value) {
+      cell ? write(cell + leaf->offset, value) : void(++left);
+    });
   });
+  return left;
 }
 
 // The arguments of a command that puts back a trail. `indices` has a row for each value, whose first entry is negative
@@ -299,6 +311,20 @@ INLINE void move_gradients(Level* annex, Level* gradient, int32_t move) {
       write(own + annex->offset, is_given ? Float(0) : total);
     });
   });
+}
+
+// Adds to the annex those saved values of `gradient` that have no cell.
+template <typename Float>
+INLINE void annex_saved(Level* annex, Level* gradient, const char* bytes, int64_t size) {
+  each_saved<Float>(gradient->parent, bytes, size, false, [&](const Index& corner, int64_t k, char* cell, Float value) {
+    if (cell) return;
+    char* own = cell_at(annex->parent, index_of(gradient->parent, corner, k), activates) + annex->offset;
+    write(own, read<Float>(own) + value);
+  });
+}
+
+extern "C" void adstack_annex_saved(Level* annex, Level* gradient, const char* bytes, int64_t size) {
+  gradient->cell_size == 4 ? annex_saved<float>(annex, gradient, bytes, size) : annex_saved<double>(annex, gradient, bytes, size);
 }
 
 extern "C" void adstack_move_gradients(Level* annex, Level* gradient, int32_t move) {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import taichi as ti
 from numpy.testing import assert_array_equal
+from simulations import complex_step, last_tape
 
 import ti_adstack
 from ti_adstack.host import storage
@@ -152,3 +153,46 @@ def test_bare_calls_follow_the_value_that_a_masked_cell_still_holds(installed):
         loss.grad[None] = 1
         read.grad(), write.grad()
         assert (loss[None], x.grad.to_numpy().tolist()) == expected
+
+
+@pytest.mark.parametrize("budget", [None, 27_000])
+@pytest.mark.parametrize("on_host", [True, False])
+def test_cells_that_a_tape_activates_keep_their_starting_gradient(start, monkeypatch, on_host, budget):
+    """Under the budget, a gradient that brought back its cell would also be counted by the earlier loops."""
+    if not on_host:
+        monkeypatch.setattr(storage, "is_on_host", lambda: False)
+    start({"default_fp": ti.f64}, memory_budget=budget)
+    blocks, a = 24, ti.field(float)
+    ti.root.pointer(ti.i, blocks).dense(ti.i, 8).place(a, a.grad)
+    w, loss = (ti.field(float, (), needs_grad=True) for _ in range(2))
+    w[None] = 0.3
+
+    @ti.kernel
+    def grow(t: int):
+        a[8 * t] += w[None]
+
+    @ti.kernel
+    def step():
+        for i in a:
+            a[i] = ti.sin(a[i]) + w[None]
+
+    @ti.kernel
+    def score():
+        for i in a:
+            loss[None] += a[i]
+
+    def twin(inputs):
+        values, w = inputs[:-1].copy(), inputs[-1]
+        for t in range(blocks):
+            values[8 * t] += w
+            values[: 8 * t + 8] = np.sin(values[: 8 * t + 8]) + w
+        return values.sum()
+
+    with ti.ad.Tape(loss):
+        for t in range(blocks):
+            grow(t)
+            step()
+        score()
+    assert (last_tape()["replays"] > 0) == bool(budget)
+    want = complex_step(twin, np.r_[np.zeros(8 * blocks), 0.3])
+    np.testing.assert_allclose(np.r_[a.grad.to_numpy(), w.grad[None]], want, atol=1e-12)

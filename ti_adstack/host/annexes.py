@@ -16,13 +16,14 @@ from typing import Any
 
 import taichi as ti
 
-from ti_adstack.host import copies, direct_copies, fields
+from ti_adstack.host import copies, direct_copies, fields, sparse_copies
 from ti_adstack.host.sparse_cells import Level, cell_of, element, has_memory, is_active, level_of, store
 from ti_adstack.host.storage import Axes, Int, Static, in_kernels, launcher, per_axis
 from ti_adstack.ir.nodes import Buffer
 from ti_adstack.ir.types import F16
 from ti_adstack.memory.stores import Saved
 from ti_adstack.passes.ad.reverse.memory import Annexed
+from ti_adstack.passes.analysis.boxes import Box
 
 
 class Move(enum.IntFlag):
@@ -76,6 +77,12 @@ class Annex:
         own, leaf = next(pair for pair in self._pairs if pair[1].id == gradient.handle.snode.id)
         return _change_element(own, leaf, self._flag, per_axis(index), addend, takes)
 
+    def note_use(self) -> None:
+        if self._direct:
+            self._flag_on_host.value = 1
+        else:
+            _raise(self._flag)
+
     def hand_over(self) -> None:
         self._move(Move.TAKE | Move.GIVE)
 
@@ -106,6 +113,27 @@ class Annex:
             direct_copies.move_gradients(own, gradient, move)
         if not self._direct:
             _move(self._pairs, Move.TAKE in move, Move.GIVE in move, Move.ONLY_TO_ACTIVE in move)
+
+
+class GradientAside:
+    """A sparse gradient, saved while the way down changes its cells. What then has no cell goes to the annex."""
+
+    def __init__(self, gradient: Buffer, box: Box) -> None:
+        leaf = None if gradient.type is F16 else direct_copies.layout_of(gradient)
+        self._gradient = gradient
+        self._values = (
+            direct_copies.SavedValues(leaf, box) if leaf else sparse_copies.SavedValues(gradient.handle.snode, box)
+        )
+        self.nbytes = self._values.nbytes
+
+    def restore(self) -> None:
+        if not self._values.restore_where_there_is_memory():
+            return
+        if annex := annex_of(self._gradient):
+            self._values.add_rest_to(annex.buffers[self._gradient.handle.snode.id])
+            annex.note_use()
+        else:
+            self._values.restore()
 
 
 def _node_like(level: Level, parent: Any) -> Any:
@@ -186,6 +214,11 @@ def run_bare(adjoint: Callable[[], None], touched: Iterable[Buffer], goes_on: Ca
 @launcher
 def _read(flag: Static) -> Int:
     return flag[None]
+
+
+@launcher
+def _raise(flag: Static):
+    flag[None] = 1
 
 
 def _deactivate_all(top: Level) -> None:

@@ -30,7 +30,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "restore_structure": (None, c_void_p, c_char_p),
     "save_values": (ctypes.POINTER(_Bytes), c_void_p, ctypes.POINTER(_Box)),
     "clear_values": (None, c_void_p, ctypes.POINTER(_Box), c_int32),
-    "restore_values": (None, c_void_p, ctypes.POINTER(_Box), c_char_p, c_int64),
+    "restore_values": (c_int64, c_void_p, ctypes.POINTER(_Box), c_char_p, c_int64, c_int32),
+    "annex_saved": (None, c_void_p, c_void_p, c_char_p, c_int64),
     "move_gradients": (None, c_void_p, c_void_p, c_int32),
 }
 
@@ -57,7 +58,16 @@ class SavedValues:
         self.nbytes = len(self._bytes)
 
     def restore(self) -> None:
-        _function("restore_values")(self._leaf.address, self._box, self._bytes, self.nbytes)
+        _function("restore_values")(self._leaf.address, self._box, self._bytes, self.nbytes, True)
+
+    def restore_where_there_is_memory(self) -> bool:
+        """Activates nothing. Returns whether any value is left over."""
+        return _function("restore_values")(self._leaf.address, self._box, self._bytes, self.nbytes, False) > 0
+
+    def add_rest_to(self, annex: Buffer) -> None:
+        own = layout_of(annex)
+        assert own
+        _function("annex_saved")(own.address, self._leaf.address, self._bytes, self.nbytes)
 
 
 class SavedStructure:

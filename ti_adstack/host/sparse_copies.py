@@ -23,6 +23,7 @@ from ti_adstack.host.sparse_cells import (
     cell_above,
     element,
     has_all_bits,
+    has_memory,
     level_of,
     list_length,
     note,
@@ -63,6 +64,14 @@ class SavedValues:
     def restore(self) -> None:
         _clear(*search(self._level, self._box)[0])
         self.write()
+
+    def restore_where_there_is_memory(self) -> bool:
+        """Activates nothing. Returns whether any value is left over."""
+        _clear(*search(self._level, self._box)[0])
+        return _scatter_to_memory(self._level, self._cells.array, self._values.array, self._cells.count) > 0
+
+    def add_rest_to(self, annex: Buffer) -> None:
+        _add_rest(self._level, annex.handle.field, self._cells.array, self._values.array, self._cells.count)
 
     def write(self, within: Level | None = None) -> None:
         """`within` is a dynamic node whose lists must not grow."""
@@ -195,6 +204,27 @@ def _scatter(leaf: Static, within: Static, cells: Array, values: Array, count: I
             if cells[k, leaf.rank]:
                 for mask in ti.static(leaf.masks):
                     ti.activate(mask.snode, on_axes(cell_above(leaf, mask, cell), mask.axes))
+
+
+@launcher
+def _scatter_to_memory(leaf: Static, cells: Array, values: Array, count: Int) -> Int:
+    _keep_bits_as_they_are(leaf)
+    left = 0
+    for k in range(count):
+        cell = ti.Vector([cells[k, axis] for axis in range(leaf.rank)])
+        if has_memory(leaf, cell):
+            store(element(leaf, cell), values[k])
+        else:
+            left += 1
+    return left
+
+
+@launcher
+def _add_rest(leaf: Static, annex: Static, cells: Array, values: Array, count: Int):
+    for k in range(count):
+        cell = ti.Vector([cells[k, axis] for axis in range(leaf.rank)])
+        if not has_memory(leaf, cell):
+            annex[on_axes(cell, leaf.axes)] += ti.cast(values[k], annex.dtype)
 
 
 # Structure

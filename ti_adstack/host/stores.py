@@ -10,7 +10,7 @@ import numpy as np
 
 from ti_adstack.errors import AdstackError
 from ti_adstack.executor.commands import Command
-from ti_adstack.host import arrays, contents, copies, direct_copies, fields, state, storage
+from ti_adstack.host import annexes, arrays, contents, copies, direct_copies, fields, state, storage
 from ti_adstack.host.state import Device
 from ti_adstack.host.tree_layouts import LevelLayout
 from ti_adstack.ir.nodes import Buffer, Const, Space
@@ -72,6 +72,12 @@ class HostStore(Store):
         save, restore = (self._transfer(way, box, lease.span) for way in (Direction.SAVE, Direction.RESTORE))
         return Copy(self, box, Room(count * type.size, lease), save, restore)
 
+    def aside(self, box: Box, heap: Heap | None = None) -> Copy:
+        if not self.buffer.container:
+            return self.copy(box, heap)
+        room = LateRoom(functools.partial(self._save_now, box, annexes.GradientAside))
+        return Copy(self, box, room, room.save, room.restore)
+
     @functools.cached_property
     def restores_from_spans(self) -> bool:
         if self.array:
@@ -119,14 +125,14 @@ class HostStore(Store):
             return self.dense.copy(direction, box, packed)
         return copies.transfer(self.buffer, self.array, box, packed, direction is Direction.RESTORE)
 
-    def _save_now(self, box: Box) -> Saved:
+    def _save_now(self, box: Box, save_field: Callable[[Buffer, Box], Saved] = copies.save_field) -> Saved:
         if self.is_destroyed:
             return _Together([])
         if self.members:
             return _Together([copies.save_field(member, box) for member in self.members])
         if self.array:
             return SavedBox(self, box, self.read(box))
-        saved = copies.save_structure(self.buffer) if self.is_structure else copies.save_field(self.buffer, box)
+        saved = copies.save_structure(self.buffer) if self.is_structure else save_field(self.buffer, box)
         self._sparse_bytes = max(self._sparse_bytes, saved.nbytes)
         return saved
 

@@ -19,6 +19,7 @@ from ti_adstack.ir.nodes import Buffer, Container
 MOST_AXES = 12
 _KINDS = ("dense", "bitmasked", "pointer", "dynamic", "place")
 _FOR_KERNELS = ("find_cell", "reach_cell", "append", "release_cell", "release_list", "collect", "list_pieces")
+_FOR_ANNEXES = ("move_gradients", "annex_saved")
 _FOR_TAPES = ("save_structure", "restore_structure", "save_values", "clear_values", "restore_values", "restore_trail")
 
 
@@ -85,7 +86,7 @@ def library() -> Any:
     """The addresses of the functions of csrc/sparse.cpp."""
     from ti_adstack.executor import jit  # llvmlite is slow to load, and a GPU does without it
 
-    return jit.load_helper("sparse", [f"adstack_{name}" for name in (*_FOR_KERNELS, *_FOR_TAPES, "move_gradients")])
+    return jit.load_helper("sparse", [f"adstack_{name}" for name in (*_FOR_KERNELS, *_FOR_TAPES, *_FOR_ANNEXES)])
 
 
 def of_buffer(buffer: Buffer) -> LevelLayout | None:

@@ -42,6 +42,10 @@ class Store(abc.ABC):
     def copy(self, box: Box, heap: Heap | None = None) -> "Copy":
         """Room for the values in a box. Nothing is read before the copy's `save` runs."""
 
+    def aside(self, box: Box, heap: Heap | None = None) -> "Copy":
+        """As `copy`, for a gradient whose cells are about to change. It goes back once, and activates no cell."""
+        return self.copy(box, heap)
+
     @property
     @abc.abstractmethod
     def restores_from_spans(self) -> bool:

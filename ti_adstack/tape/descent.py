@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ti_adstack.executor.commands import Command
+from ti_adstack.executor.commands import Command, run_each
 from ti_adstack.memory.parts import Covers, Part
 from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.memory.stores import Store
+from ti_adstack.memory.stores import Copy, Store, restoring
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.tape import checkpoints
@@ -29,7 +29,7 @@ class Descent:
         self._final_bytes = self._lasting_bytes = 0
         self._stretches: list[tuple[Segment, Stretch | None]] = []  # None for one that is logged already
         self._at_risk: list[Part] = []
-        self._gradients: Snapshot | None = None
+        self._gradients: list[Copy] | None = None
         # A log of no bytes counts too: that of a sparse field puts back zeros.
         self._will_change((copy.store, copy.box, None) for entry in history.entries for copy in entry.log)
         self.nbytes = history.nbytes + self._final_bytes  # the most that is held at once, stacks apart
@@ -114,7 +114,8 @@ class Descent:
             if not entry.log:
                 yield from entry.step.backward()
                 continue
-            yield from entry.step.unwind(*entry.split_log())
+            early, late = entry.split_log()
+            yield from entry.step.unwind(early, [_sparing_gradients(c) if c.store.is_structure else c for c in late])
             entry.log = ()
 
     def _segment(self, segment: Segment, stretch: Stretch | None) -> Iterator[Command]:
@@ -163,14 +164,13 @@ class Descent:
     def _roll_back(self, snapshot: Snapshot) -> Iterator[Command]:
         """Restores a snapshot. The gradients that a replay would disturb are kept aside until the next adjoint."""
         if self._at_risk and self._gradients is None:
-            self._gradients = Snapshot(self._history.heap)
-            for store, box, _ in self._at_risk:
-                yield from (copy.save for copy in self._gradients.extend(store, box))
+            self._gradients = [store.aside(box, self._history.heap) for store, box, _ in self._at_risk]
+            yield from (copy.save for copy in self._gradients)
         yield from snapshot.restoring()
 
     def _release_gradients(self) -> Iterator[Command]:
         if self._gradients:
-            yield from self._gradients.restoring()
+            yield from restoring(self._gradients)
             self._gradients = None
 
 
@@ -184,4 +184,17 @@ def _gradients_at_risk(segment: Segment) -> list[Part]:
     """The gradients that a segment's steps write, and those in cells that they may free."""
     written = checkpoints.written_by(segment.entries)
     written.add([(field, field.whole, None) for store in list(written) for field in store.inside])
-    return [part for part in written.parts() if part[0].is_gradient and not part[0].is_destroyed]
+    gradients = (store for store in written if store.is_gradient and not store.is_destroyed)
+    return [(store, box, None) for store in gradients for box in written.inside(store, store.whole)]
+
+
+def _sparing_gradients(cells: Copy) -> Copy:
+    """Taking away the cells that a step activated must not take the gradients of their starting values."""
+    gradients = [field.aside(field.whole) for field in cells.store.inside if field.is_gradient]
+
+    def restore() -> None:
+        run_each(copy.save for copy in gradients)
+        cells.restore()
+        run_each(restoring(gradients))
+
+    return cells._replace(restore=restore)

@@ -1,4 +1,5 @@
 # mode arrays, setting auto-llvm
+# The fifth round left the fourth midway, and looked for saved values where a program with slabs would put them.
 import taichi as ti
 
 SEED = 611

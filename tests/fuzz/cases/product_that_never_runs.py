@@ -1,4 +1,5 @@
 # mode arrays, setting workers-taichi
+# Taichi aborts on the product, though nothing reaches it.
 import taichi as ti
 
 SEED = 846

@@ -55,8 +55,8 @@ def evaluate(source, start=None, detour=False, backwards=False):
             end.grads[name] = np.reshape([adjoints.get(cell, 0.0) for cell in array.inputs.values()], shape)
         if name in start.active:
             end.active[name] = array.active
-            # A cell may lose gradient for its value at the start if the step activates it, or leaves it inactive.
-            changed = (array.woken & ~start.active[name]) | (array.was_emptied & ~array.active)
+            # If the step deactivates, a cell that it activates or leaves inactive may lose its starting gradient.
+            changed = array.was_emptied & ((array.woken & ~start.active[name]) | ~array.active)
             also_right += [(name, tuple(at), None) for at in np.argwhere(changed)]
         # A write sets an input unless a launch may have used the element, which the data cannot tell.
         for at, cell in array.possible_inputs:
