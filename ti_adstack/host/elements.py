@@ -31,6 +31,10 @@ class Element(NamedTuple):
     def has_gradient(self) -> bool:
         return self.memory.grad is not None
 
+    @property
+    def is_destroyed(self) -> bool:
+        return isinstance(self.memory, Buffer) and self.memory.handle.tree.destroyed
+
     def holds(self, value: Any) -> bool:
         """Whether writing this float would leave it as it is."""
         memory = self.memory

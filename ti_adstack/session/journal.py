@@ -9,7 +9,7 @@ from typing import Any
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, Location, calling_line
-from ti_adstack.executor.commands import run_each
+from ti_adstack.executor.commands import Command, run_each
 from ti_adstack.host import annexes, sparse_copies, status
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
@@ -241,7 +241,7 @@ class Journal:
         if self.written_by_call is not None and (store := self.stores.get(key)):
             self.written_by_call.append((store, store.whole if index is None else store.element(index), None))
 
-    def _descend(self, backward: Callable[[], None], gradients: Snapshot | None) -> None:
+    def _descend(self, backward: Callable[[], None], put_back_gradients: Command | None) -> None:
         self.is_descending = True
         try:
             with status.read_afterwards(), self.python.without_leftovers(self._registry.leftovers):
@@ -249,7 +249,8 @@ class Journal:
             self.python.end_descent()
             annexes.hand_over()
         except Exception:
-            run_each(gradients.restoring() if gradients else ())
+            if put_back_gradients:
+                put_back_gradients()
             raise
         finally:
             self.is_descending = False
@@ -282,8 +283,10 @@ class Journal:
         steps = itertools.takewhile(lambda step: step.key != (CallStep, position), self.tape.steps)
         return any(step.uses(stores) and (step.has_adjoint or self.tape.restores_memory) for step in steps)
 
-    def _save_gradients(self) -> Snapshot:
+    def _save_gradients(self) -> Command:
+        """Returns the command that puts back all those that the way down may change."""
         gradients = Snapshot()
+        of_elements = [(element, element.gradient()) for element in self.python.elements() if not element.is_destroyed]
         for step in self.tape.steps:
             for store, box, op in (*step.touches.reads, *step.touches.writes):
                 if store.is_structure or store.is_destroyed or not isinstance(store, HostStore):
@@ -292,7 +295,14 @@ class Journal:
                     gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
                 elif isinstance(step, SolveStep) and (gradient := self.stores.gradient_of(store)):
                     gradients.save(gradient, box)
-        return gradients
+
+        def put_back() -> None:
+            run_each(gradients.restoring())
+            for element, old in of_elements if self._registry.runtime.prog else ():
+                if not element.is_destroyed and element.gradient() != old:
+                    element.set_gradient(old)
+
+        return put_back
 
 
 def fields_are_gone() -> AdstackError:

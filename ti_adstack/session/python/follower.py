@@ -290,6 +290,12 @@ class Follower:
 
     # The way down
 
+    def elements(self) -> list[Element]:
+        """Those whose gradients the way down may change, since Python has read or written them."""
+        origins = (node.origin for node in self.floats.ledger.nodes) if self.floats else ()
+        written = (cut.element for cut in self._cuts.by_position.values())
+        return [element for element in (*origins, *written) if isinstance(element, Element) and element.has_gradient]
+
     def before_descent(self) -> None:
         """A fill sets an input only if no launch on the whole Tape writes the same memory."""
         steps = self._tape.steps
