@@ -179,9 +179,10 @@ class KernelOperation:
                     recorder = (launch.case, forward) if recorded.sizes else None
                 else:
                     forward.once(launch)()
-            if self._is_template(launch, forward) and recorder:
+            is_template = self._is_template(launch, forward)
+            if is_template and recorder:
                 plan.recording = RecordingTemplate(launch, forward)
-            elif self._is_template(launch, forward):
+            elif is_template:
                 plan.forward = ForwardTemplate(launch, forward)
             returned = _flattened(forward.result) if signature.returned else []
         for output in outputs[len(signature.written) :]:

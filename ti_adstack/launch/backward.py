@@ -49,7 +49,6 @@ class Backward:
         self.derivative: Derivative = forward.derivative
         self.sizing: Sizing | None = None
         self.restorer: Restorer | None = None
-        self._trip_counter: TripCounter | None = None
         self._native: Callable[[], None] | None = None
         self.counts_trips, self.stack_bytes = False, 0
         self._plain: dict[bool, Command] = {}
@@ -68,10 +67,6 @@ class Backward:
                 restoring = self.derivative.restoring(case.resolution.on_entry)
                 self.sizing, _ = _sized(case, restoring, budget)
                 self.restorer = Restorer(launch, forward, restoring.restorings[self.sizing.run.variant.runnable])
-            if self.counts_trips:
-                self._trip_counter = case.remember(
-                    (TripCounter, self.derivative, budget), TripCounter, self.sizing, case.numbers, budget
-                )
         self.stack_bytes = 0 if self.counts_trips else self.sizing.total
 
     @staticmethod
@@ -131,8 +126,9 @@ class Backward:
 
     def _count_and_run(self, bindings: dict[Any, Any], recorded: Recorded, note: NoteStats) -> None:
         """Counts the trips that depend on data, sizes the stacks for them, and runs the adjoint."""
-        assert self._trip_counter
-        sized = self._trip_counter(bindings)
+        case, budget = self.launch.case, self._budget
+        counter = case.remember((TripCounter, self.derivative, budget), TripCounter, self.sizing, case.numbers, budget)
+        sized = counter(bindings)
         self._require_fit(sized)
         note(self.stats(sized, recorded))
         sized.run.command(bindings, self.launch.instance.backward_clock)[0]()

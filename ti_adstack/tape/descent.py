@@ -190,9 +190,9 @@ def _gradients_at_risk(segment: Segment) -> list[Part]:
 
 def _sparing_gradients(cells: Copy) -> Copy:
     """Taking away the cells that a step activated must not take the gradients of their starting values."""
-    gradients = [field.aside(field.whole) for field in cells.store.inside if field.is_gradient]
 
     def restore() -> None:
+        gradients = [field.aside(field.whole) for field in cells.store.inside if field.is_gradient]
         run_each(copy.save for copy in gradients)
         cells.restore()
         run_each(restoring(gradients))
