@@ -119,7 +119,7 @@ class GradientAside:
     """A sparse gradient, saved while the way down changes its cells. What then has no cell goes to the annex."""
 
     def __init__(self, gradient: Buffer, box: Box) -> None:
-        leaf = None if gradient.type is F16 else direct_copies.layout_of(gradient)
+        leaf = None if gradient.type is F16 else direct_copies.layout_of(gradient)  # the C++ adds no halves
         self._gradient = gradient
         self._values = (
             direct_copies.SavedValues(leaf, box) if leaf else sparse_copies.SavedValues(gradient.handle.snode, box)

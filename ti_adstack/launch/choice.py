@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ti_adstack.capture import trace
+from ti_adstack.capture.aborts import aborting_construct
 from ti_adstack.capture.miscompiled import caches_an_element_twice
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
@@ -83,9 +83,8 @@ def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, i
         return "deterministic=True was asked for, and it sums floats"
     if any(isinstance(op, Check) and op.fault.kind == "race" for op in model.activity.around):
         return "check_races=True was asked for, and its iterations may race"
-    # Taichi also compiles those that can never run.
-    if any(isinstance(node, trace.Atomic) and node.operation == "mul" for node in trace.walk([instance.trace.body])):
-        return "Taichi aborts on some atomic products"
+    if construct := aborting_construct(instance.trace):
+        return f"Taichi aborts on some {construct}"
     if _is_miscompiled(instance):
         return "Taichi miscompiles loops that use a vector both whole and by component"
     return None
