@@ -137,3 +137,39 @@ def test_records_past_the_allowance_are_dropped_until_a_gradient_is_asked_for(in
     compact()
     compact.grad()
     assert_allclose(x.grad.to_numpy(), 2 * np.arange(50))
+
+
+def test_a_round_leaves_the_last_one_after_the_active_cells_have_changed(start):
+    """With few cells, a copy would save a step's old values more cheaply than the trail that the last round left."""
+    start({"default_fp": ti.f64})
+    grid, top, chosen = ti.field(float), ti.root.pointer(ti.i, 32), ti.field(int, 32)
+    top.dense(ti.i, 32).place(grid, grid.grad)
+    chosen.from_numpy(np.arange(32, dtype=np.int32))
+    rate, loss = field(0.3), field(0.0)
+
+    @ti.kernel
+    def fill(count: int):
+        for i in range(count):
+            grid[i] = 1
+
+    @ti.kernel
+    def look(count: int):
+        for i in range(count):
+            loss[None] += ti.sin(grid[i])
+
+    @ti.kernel
+    def bump():
+        for i in chosen:
+            grid[chosen[i]] += rate[None]
+
+    for cells, has_detour in [(1024, False), (1024, False), (32, True)]:
+        top.deactivate_all()
+        fill(cells)
+        with ti.ad.Tape(loss):
+            for t in range(12):
+                look(500 + 10 * t)
+                bump()
+            if has_detour:
+                look(1)
+        wanted = sum(32 * t * np.cos(1 + 0.3 * t) for t in range(12)) + has_detour * 12 * np.cos(1 + 0.3 * 12)
+        assert_allclose(rate.grad[None], wanted)

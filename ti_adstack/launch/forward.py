@@ -1,6 +1,8 @@
 """The commands of a launch's forward pass."""
 
 import functools
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +39,9 @@ class Forward:
         self._is_deterministic = launch.is_replayed and model.sums_floats and instance.device.is_cpu
         self.failure: AdstackError | None = None  # of our compiler, for which Taichi's has stood in
         self._result = [None]
-        self._plans: dict[tuple, LogPlan] = {}
+        # A plan follows the data of its time, so one that a step still holds must not be made anew.
+        self._plans: weakref.WeakValueDictionary[tuple, LogPlan] = weakref.WeakValueDictionary()
+        self._recent_plans: deque[LogPlan] = deque(maxlen=8)
         self._plain: Command | None = None
 
     @staticmethod
@@ -54,13 +58,12 @@ class Forward:
     def log_plan(self, launch: Launch, parts: Sequence[Part]) -> LogPlan:
         """How this pass would save the old values of `parts`."""
         key = tuple([part[:2] for part in parts])
-        if key not in self._plans:
-            if len(self._plans) >= 8:
-                self._plans.clear()
+        if (plan := self._plans.get(key)) is None:
             saving = self.derivative.forward.saving if self.choice.is_ours else None
             # Slabs would change how the iterations are shared out, and with that the order of sums.
-            self._plans[key] = LogPlan(launch, parts, saving, with_slabs=not self._is_deterministic)
-        return self._plans[key]
+            plan = self._plans[key] = LogPlan(launch, parts, saving, with_slabs=not self._is_deterministic)
+            self._recent_plans.append(plan)
+        return plan
 
     def command(self, launch: Launch) -> Command:
         """The command of a pass that saves nothing and is not recording. It is made once."""

@@ -10,6 +10,7 @@ from ti_adstack.host import kernels
 from ti_adstack.launch.backward import Backward
 from ti_adstack.launch.forward import Forward, RecordingForward
 from ti_adstack.launch.launch import Launch
+from ti_adstack.launch.logs import LogPlan
 from ti_adstack.launch.records import NOTHING
 from ti_adstack.memory.heap import Heap
 from ti_adstack.memory.parts import Part, Touches
@@ -44,6 +45,7 @@ class LaunchStep(Step):
         self.is_idle = launch.scalars is not None and not launch.case.model.writes_gradients
         self.recorded = NOTHING
         self._backward: Backward | None = None
+        self._log_plan: LogPlan | None = None  # kept for a later round that has to work out what this step saved
 
     @property
     def has_adjoint(self) -> bool:
@@ -65,6 +67,8 @@ class LaunchStep(Step):
             command = functools.partial(self._run_recording, recorder, is_replay)
         else:
             command, copies = forward.saving(launch, parts, heap, is_replay)
+        if parts and not is_replay:
+            self._log_plan = forward.log_plan(launch, parts)
         if self.is_idle or not self.is_differentiated:
             self._metrics.note_forward(launch.instance, forward.choice)
         return [*(copy.save for copy in copies), command], copies
