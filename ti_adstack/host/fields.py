@@ -67,6 +67,7 @@ class Catalogue:
         self._containers: dict[int, Container] = {}
         self._trees: dict[int, Tree] = {}
         self.masked_gradients: list[Buffer] = []  # those in bitmasked cells
+        self.apart_from_grad: list[Buffer] = []
 
     def buffer(self, snode: Any, grad: Any = None) -> Buffer:
         """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
@@ -77,7 +78,14 @@ class Catalogue:
             buffer.grad = self.buffer(grad)
             if (cells := buffer.grad.container) and any(node.kind == "bitmasked" for node in cells.path):
                 self.masked_gradients.append(buffer.grad)
+            if buffer.is_apart_from_grad:
+                self.apart_from_grad.append(buffer)
         return buffer
+
+    def gradients(self) -> list[Buffer]:
+        """Those of the user's fields that have been met."""
+        known = self._buffers.values()
+        return [b.grad for b in known if b.grad and not (b.is_hidden or b.grad.handle.tree.destroyed)]
 
     def known(self, snode: Any) -> Buffer | None:
         return self._buffers.get(snode.id)

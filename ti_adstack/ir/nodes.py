@@ -117,6 +117,12 @@ class Buffer:
         return self.container is not None and self.grad is not None and self.grad.structure is self.structure
 
     @property
+    def is_apart_from_grad(self) -> bool:
+        """Whether a write to an element may leave the cell of its gradient inactive."""
+        cells = self.grad.container if self.grad else None
+        return cells is not None and not (self.container and cells.gate in self.container.path)
+
+    @property
     def is_users(self) -> bool:
         return self.space in (Space.FIELD, Space.ARRAY, Space.STRUCTURE)
 

@@ -10,7 +10,7 @@ from typing import Any
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, Location, calling_line
 from ti_adstack.executor.commands import Command, run_each
-from ti_adstack.host import annexes, sparse_copies, status
+from ti_adstack.host import annexes, fields, sparse_copies, status
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
 from ti_adstack.launch.launch import Launch
@@ -241,6 +241,17 @@ class Journal:
         if self.written_by_call is not None and (store := self.stores.get(key)):
             self.written_by_call.append((store, store.whole if index is None else store.element(index), None))
 
+    def show_annexed_gradients(self) -> None:
+        """A `grad_for` function, which knows of no annex, is about to read the gradients of what its block wrote."""
+        for field, structure in annexes.hand_over_those_apart():
+            cells = self.stores.of(structure)
+            if any(part[0] is cells for step in self.python.usage.steps_on(cells) for part in step.touches.reads):
+                reason = (
+                    f"`{field.name}.grad` shares its cells with other fields, and activates some for a `grad_for` "
+                    "function. The gradient of a loop over those cells may be wrong."
+                )
+                self._registry.warn(reason, self._where, f"Place it with `{field.name}`, or in a tree of its own.")
+
     def _descend(self, backward: Callable[[], None], put_back_gradients: Command | None) -> None:
         self.is_descending = True
         try:
@@ -266,6 +277,7 @@ class Journal:
             self._registry.pending.make_latest([(step.launch, step.recorded) for step in with_records])
             self.written_by_call = [] if self.tape.restores_memory else None
             lost = set(self._lost)
+            self.show_annexed_gradients()
             try:
                 function.grad(*args)
             finally:
@@ -295,12 +307,17 @@ class Journal:
                     gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
                 elif isinstance(step, SolveStep) and (gradient := self.stores.gradient_of(store)):
                     gradients.save(gradient, box)
+        if any(isinstance(step, CallStep) for step in self.tape.steps):  # a `grad_for` function may write to any
+            for store in map(self.stores.of, fields.catalogue().gradients()):
+                gradients.save(store, store.whole)
 
         def put_back() -> None:
             run_each(gradients.restoring())
             for element, old in of_elements if self._registry.runtime.prog else ():
                 if not element.is_destroyed and element.gradient() != old:
-                    element.set_gradient(old)
+                    element.take_gradient()  # a plain write would activate its cell
+                    if old:
+                        element.add_gradient(old)
 
         return put_back
 

@@ -112,7 +112,10 @@ class LaunchHooks(TapeHooks):
         if self.mode or self.is_inner_adjoint(launch):
             (self.mode or self.nested_mode()).run_adjoint(launch, args)
             return
-        bare.run_adjoint(launch, args, self.registry, self.metrics, bool(self._journal and self._journal.is_descending))
+        descending = self._journal if self._journal and self._journal.is_descending else None
+        bare.run_adjoint(launch, args, self.registry, self.metrics, descending is not None)
+        if descending:
+            descending.show_annexed_gradients()
 
     def run_graph(self, calls: graphs.GraphCalls, run: Callable[[], None]) -> None:
         """Runs a `ti.graph`. Where anything must see its launches, they are made one by one."""

@@ -45,7 +45,9 @@ def backward(
     if not isinstance(op, Load):
         arrived = _consume(b, grad, index, again) if isinstance(op, Store) else b.load(grad, index)
         is_masked = grad.container and grad.container.gate.kind == "bitmasked" and op.buffer.shares_cells_with_grad
-        if is_masked and not (again or is_in_own_cell(op, task, grad.container)) and (annexed := annexes(grad)):
+        if op.buffer.is_apart_from_grad and (annexed := annexes(grad)):
+            arrived = b.add(arrived, _waiting(b, annexed, index, isinstance(op, Store)))
+        elif is_masked and not (again or is_in_own_cell(op, task, grad.container)) and (annexed := annexes(grad)):
             arrived = b.add(arrived, _of_stale_reads(b, op.buffer, annexed, index, isinstance(op, Store)))
         return [(op.args[-1], arrived)]
     [seed] = seeds
@@ -85,19 +87,21 @@ def _add_or_annex(b: Builder, grad: Buffer, annexed: Annexed, index: Sequence[Va
     b.when(is_due, lambda: b.when(recipes.in_bounds(b, grad, index), annex))
 
 
+def _waiting(b: Builder, annexed: Annexed, index: Sequence[Value], consumes: bool) -> Value:
+    """What the annex holds for an element."""
+    return _consume(b, annexed.gradient, index, False) if consumes else b.load(annexed.gradient, index)
+
+
 def _of_stale_reads(b: Builder, field: Buffer, annexed: Annexed, index: Sequence[Value], consumes: bool) -> Value:
     """Outside a Tape, what a written cell was given after its bit was cleared waits in the annex."""
     assert field.container
     container, zero = field.container, const(annexed.gradient.type, 0)
 
-    def waiting() -> list[Value]:
-        return [_consume(b, annexed.gradient, index, False) if consumes else b.load(annexed.gradient, index)]
-
     def if_inactive() -> list[Value]:
         is_fresh = recipes.is_active(b, container, index)
         if any(node.kind in ("pointer", "dynamic") for node in container.path):  # which may have freed it since
             is_fresh = b.or_(is_fresh, b.eq(b.load(field, index), 0))
-        return list(b.branch(is_fresh, lambda: [zero], waiting))
+        return list(b.branch(is_fresh, lambda: [zero], lambda: [_waiting(b, annexed, index, consumes)]))
 
     may_wait = b.and_(b.eq(FOLLOWS_STALE_READS, 0), b.ne(b.load(annexed.is_used, []), 0))
     return b.branch(may_wait, if_inactive, lambda: [zero])[0]
