@@ -6,6 +6,7 @@ from isolation import run_script
 POWERS = """
 ti.init(arch=ti.cpu, default_fp=ti.f64, offline_cache=False, advanced_optimization={is_optimised})
 ti_adstack.install(forward="taichi")
+held = ti.field(float, ())
 ti.field(float, (), needs_grad=True)  # a program with no gradient is left to Taichi
 
 @ti.kernel
@@ -22,9 +23,9 @@ def varying(x: float, n: int) -> float:
 
 @ti.kernel
 def through_variables(x: float, n: int) -> float:
-    first = x**n
-    second = first
-    return second**n
+    first = 1 * x**n
+    held[None] = ti.cast(first, float)
+    return held[None] ** n
 
 @ti.kernel
 def shifted(x: float, n: int) -> float:

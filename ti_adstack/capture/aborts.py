@@ -23,14 +23,23 @@ def _uses_an_untyped_power(nodes: Sequence[trace.Node], is_optimised: bool) -> b
     loops = {node for node in operations if node.operation == "pow" and _may_loop(node.operands[1], is_optimised)}
     if not loops:
         return False
+    # Taichi sees through variables, casts and identities, and from a store to a load.
     assigned = defaultdict(list)
     for node in nodes:
-        if isinstance(node, trace.Assign):  # Taichi sees through variables
-            assigned[node.target].append(node.value)
-    pending = [node.operands[0] for node in operations if node in loops or node.operation == "bit_shr"]
-    while pending and pending[-1] not in loops:
-        pending += assigned.pop(pending.pop(), ())
-    return bool(pending)
+        if isinstance(node, trace.Assign):
+            assigned[_place(node.target)].append(node.value)
+    sources = [node.operands[0] for node in operations if node in loops or node.operation == "bit_shr"]
+    while sources:
+        reached = list(trace.walk(sources))
+        if not loops.isdisjoint(reached):
+            return True
+        sources = [value for node in reached for value in assigned.pop(_place(node), ())]
+    return False
+
+
+def _place(node: trace.Node) -> object:
+    root = node.root if isinstance(node, trace.Subscript) else node
+    return root.buffers[0] if isinstance(root, trace.Global) else root
 
 
 def _may_loop(exponent: trace.Node, is_optimised: bool) -> bool:
