@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import taichi as ti
 from numpy.testing import assert_allclose
+from simulations import last_tape
 
 import ti_adstack
 
@@ -127,14 +128,57 @@ def test_a_grad_for_function_finds_it(start, layout):
     assert_allclose(p.w.grad[None], SLOPE)
 
 
-def test_with_a_warning_if_the_tape_loops_over_the_cells_that_this_activates(start):
+@pytest.mark.parametrize("calls_grad", [False, True])
+def test_no_loop_visits_the_cells_that_were_lent_to_it(start, calls_grad):
     start({"default_fp": ti.f64})
     p = Program(in_two_trees)
-    put = p.block_for_put()
-    with pytest.warns(ti_adstack.AdstackWarning, match="shares its cells with other fields"), ti.ad.Tape(p.loss):
+    p.other[12] = 1  # which activates four cells
+
+    @ti.ad.grad_replaced
+    def block():
         p.count_others()
-        put()
+        p.put()
+
+    @ti.ad.grad_for(block)
+    def block_backward():
+        p.put.grad() if calls_grad else p.put_backward()
+        p.count_others.grad()
+
+    with ti.ad.Tape(p.loss):
+        p.count_others()
+        block()
+        p.add()
         p.score()
+    assert_allclose(p.w.grad[None], SLOPE + 2 * 4)
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+def test_a_parameter_keeps_its_gradient_in_a_tree_that_the_tape_empties(start, budget):
+    start({"default_fp": ti.f64}, memory_budget=budget)
+    weights, grid, top = ti.field(float), ti.field(float), ti.root.pointer(ti.i, 4)
+    loss = ti.field(float, (), needs_grad=True)
+    ti.root.dense(ti.i, 16).place(weights)
+    top.dense(ti.i, 4).place(grid, grid.grad, weights.grad)
+    weights.fill(W)
+
+    @ti.kernel
+    def scatter(first: int):
+        for i in range(first, first + 4):
+            grid[i] += 3 * weights[i]
+
+    @ti.kernel
+    def gather():
+        for i in grid:
+            loss[None] += grid[i] ** 2
+
+    with ti.ad.Tape(loss):
+        for t in range(80):
+            top.deactivate_all()
+            scatter(t % 4 * 4)
+            gather()
+        top.deactivate_all()
+    assert_allclose(weights.grad.to_numpy(), 20 * 18 * W)
+    assert bool(last_tape()["checkpoints"]) == bool(budget)
 
 
 @pytest.mark.parametrize("layout", [field_is_dense, in_sibling_pointers])

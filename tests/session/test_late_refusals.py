@@ -46,11 +46,12 @@ def test_a_cell_that_python_read_stays_inactive(refuse_after):
 
 
 def test_what_a_grad_for_function_added_is_taken_back(refuse_after):
-    q, calls = field([0.0] * 4), []
+    q, unused, calls = field([0.0] * 4), ti.field(float, (), needs_grad=True), []
 
     @ti.kernel
     def add_five():
         q.grad[2] += 5
+        unused.grad[None] += 1
 
     @ti.ad.grad_replaced
     def block(loss):
@@ -65,3 +66,4 @@ def test_what_a_grad_for_function_added_is_taken_back(refuse_after):
     refuse_after(block)
     assert calls == [[0, 3, 5, 0]]
     assert not q.grad.to_numpy().any()
+    assert unused.grad[None] == 0

@@ -227,3 +227,30 @@ def test_an_unsupported_taichi_is_named(monkeypatch):
     monkeypatch.setattr(ti, "__version__", (1, 6, 0))
     with pytest.raises(ti_adstack.AdstackError, match=r"1\.7\.0 to 1\.7\.4.*1\.6\.0"):
         ti_adstack.install()
+
+
+def test_a_later_tape_clears_no_gradient_in_a_destroyed_tree(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        ti.init(arch=ti.cpu, offline_cache=False)
+        ti_adstack.install()
+        w, loss = (ti.field(float, (), needs_grad=True) for _ in range(2))
+
+        @ti.kernel
+        def add(source: ti.template()):
+            for i in source:
+                loss[None] += source[i] + w[None]
+
+        for is_sparse in (False, True):
+            a, builder = ti.field(float), ti.FieldsBuilder()
+            (builder.pointer(ti.i, 1) if is_sparse else builder).dense(ti.i, 2**16).place(a, a.grad)
+            tree, a[0] = builder.finalize(), 1
+            with ti.ad.Tape(loss):
+                add(a)
+            tree.destroy()
+            with ti.ad.Tape(loss):
+                loss[None] += 3 * w[None]
+            assert w.grad[None] == 3
+        """,
+    )

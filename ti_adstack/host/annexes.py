@@ -180,16 +180,6 @@ def hand_over() -> None:
         annex.hand_over()
 
 
-def hand_over_those_apart() -> list[tuple[Buffer, Buffer]]:
-    """Hands over each annex that may hold the gradient of a written element. Gives its field and its structure."""
-    apart = fields.catalogue().apart_from_grad
-    in_use = {annex.structure: annex for annex in _in_use()} if apart else {}
-    found = [(field, field.grad.structure) for field in apart if field.grad and field.grad.structure in in_use]
-    for structure in {structure for _, structure in found}:
-        in_use[structure].hand_over()
-    return found
-
-
 def empty() -> None:
     """Cells that were handed over stay active."""
     for annex in _in_use():

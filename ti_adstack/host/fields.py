@@ -67,7 +67,7 @@ class Catalogue:
         self._containers: dict[int, Container] = {}
         self._trees: dict[int, Tree] = {}
         self.masked_gradients: list[Buffer] = []  # those in bitmasked cells
-        self.apart_from_grad: list[Buffer] = []
+        self._has_lost_trees = False
 
     def buffer(self, snode: Any, grad: Any = None) -> Buffer:
         """`grad` is the SNode of the field's gradient, which Taichi does not show from `snode` itself."""
@@ -78,14 +78,7 @@ class Catalogue:
             buffer.grad = self.buffer(grad)
             if (cells := buffer.grad.container) and any(node.kind == "bitmasked" for node in cells.path):
                 self.masked_gradients.append(buffer.grad)
-            if buffer.is_apart_from_grad:
-                self.apart_from_grad.append(buffer)
         return buffer
-
-    def gradients(self) -> list[Buffer]:
-        """Those of the user's fields that have been met."""
-        known = self._buffers.values()
-        return [b.grad for b in known if b.grad and not (b.is_hidden or b.grad.handle.tree.destroyed)]
 
     def known(self, snode: Any) -> Buffer | None:
         return self._buffers.get(snode.id)
@@ -119,9 +112,13 @@ class Catalogue:
     def forget_tree(self, tree_id: int) -> None:
         """Trees go by their root, since Taichi hands the number of a destroyed tree to the next one."""
         tree = self._trees.setdefault(state.runtime().prog.get_snode_root(tree_id).id, Tree())
-        tree.destroyed = True
+        tree.destroyed = self._has_lost_trees = True
         while tree.dependants:
             tree.dependants.pop().destroy()
+
+    def is_destroyed(self, place: Any) -> bool:
+        """`place` is Taichi's expression for a scalar field."""
+        return self._has_lost_trees and self.tree_of(place.snode()).destroyed
 
     def tree_of(self, snode: Any) -> Tree:
         return self._trees.setdefault(_path_to(snode)[0].parent.id, Tree())

@@ -152,7 +152,8 @@ def _attach_to_memory(listener: Listener, patches: Patches) -> None:
         original(array, gradient)
 
     def clear(original: Callable[..., None], places: tuple) -> None:
-        listener.clear_gradients(places, lambda: original(places))
+        if not fields.catalogue().is_destroyed(places[0]):  # Taichi goes on visiting a destroyed tree
+            listener.clear_gradients(places, lambda: original(places))
 
     def destroy(original: Callable[..., None], tree: Any) -> None:
         if not tree.destroyed and tree.prog is ti.lang.impl.get_runtime().prog:

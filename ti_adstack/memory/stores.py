@@ -131,6 +131,24 @@ class LateRoom:
         self._saved.restore()
 
 
+def sparing(copy: Copy, with_own: bool = False) -> Copy:
+    """For the way down: a copy of active cells whose `restore` drops no gradient of a field that lies elsewhere.
+
+    Nor, `with_own`, of a field in those cells. That is the gradient of a starting value, if a step activated the cell.
+    """
+    inside = copy.store.inside
+    own = () if with_own else {store.buffer.grad for store in inside if not store.buffer.is_apart_from_grad}
+    gradients = [store for store in inside if store.is_gradient and store.buffer not in own]
+
+    def restore() -> None:
+        aside = [gradient.aside(gradient.whole) for gradient in gradients]
+        run_each(saved.save for saved in aside)
+        copy.restore()
+        run_each(restoring(aside))
+
+    return copy._replace(restore=restore) if gradients else copy
+
+
 def restoring(copies: Iterable[Copy]) -> list[Command]:
     """The commands that put copies back, in order, except that cells come before the values in them."""
     ordered = sorted(copies, key=lambda copy: not copy.store.is_structure)

@@ -4,20 +4,22 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ti_adstack.compile.instance import Instance
 from ti_adstack.errors import AdstackError, Location, calling_line
-from ti_adstack.executor.commands import Command, run_each
-from ti_adstack.host import annexes, fields, sparse_copies, status
+from ti_adstack.executor.commands import Command
+from ti_adstack.host import annexes, sparse_copies, status
 from ti_adstack.host.elements import Element
 from ti_adstack.host.stores import HostStore, Stores
+from ti_adstack.ir.nodes import Buffer
 from ti_adstack.launch.launch import Launch
 from ti_adstack.memory.parts import Part, Touches
-from ti_adstack.memory.snapshots import Snapshot
 from ti_adstack.memory.stores import Store
 from ti_adstack.options import Options
+from ti_adstack.session.backups import GradientBackup
+from ti_adstack.session.loans import Loan, gradients_written_apart
 from ti_adstack.session.metrics import Metrics, Round
 from ti_adstack.session.python.follower import Follower
 from ti_adstack.session.registry import Registry
@@ -59,6 +61,8 @@ class Journal:
         self._arrays: list = []  # kept alive, since launches hold ndarrays weakly
         self._lost: set[Store] = set()
         self._frozen_launches = 0
+        self._backup: GradientBackup | None = None  # on the way down
+        self._loan = Loan(self.stores)  # to the call of Taichi's that is running
 
     # The way up
 
@@ -147,10 +151,10 @@ class Journal:
                 launches = itertools.takewhile(
                     lambda step: not step.is_differentiated, (step for step in inside if isinstance(step, LaunchStep))
                 )
-                with_records = [step for step in launches if step.serves_bare_calls][::-1]
-                self.tape.record(
-                    CallStep(Touches(), None, functools.partial(self._call_back, key[1], with_records), key)
-                )
+                of_call = list(launches)[::-1]
+                with_records, apart = [s for s in of_call if s.serves_bare_calls], gradients_written_apart(of_call)
+                adjoint = functools.partial(self._call_back, key[1], with_records, apart)
+                self.tape.record(CallStep(Touches(), None, adjoint, key))
 
     def _carry_out(self, launch: Launch, is_differentiated: bool) -> Step:
         return self.tape.follow(step_key(launch, is_differentiated)) or self._record(launch, is_differentiated)
@@ -230,57 +234,67 @@ class Journal:
         # Only the way down finds a system singular, or a trip count too large for the budget.
         may_be_refused_late = not is_repeat and any(isinstance(step, SolveStep) for step in steps)
         may_be_refused_late |= self.tape.is_hard and any(step.counts_trips for step in steps)
-        gradients = self._save_gradients() if may_be_refused_late else None
+        backup = GradientBackup(self.stores, steps, self.python.elements()) if may_be_refused_late else None
         summary = Round(
             self._where, count, statistics, 2 * self._frozen_launches > count, is_repeat, self.stores.device.is_cpu
         )
-        return functools.partial(self._descend, backward, gradients), summary
+        return functools.partial(self._descend, backward, backup), summary
 
-    def note_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:
-        """Notes that a `grad_for` function wrote an element or a whole store, so that the way down keeps it."""
-        if self.written_by_call is not None and (store := self.stores.get(key)):
-            self.written_by_call.append((store, store.whole if index is None else store.element(index), None))
+    def before_write_by_call(self, key: Hashable, index: tuple[int, ...] | None = None) -> None:
+        """A `grad_for` function may be about to write an element or a whole store."""
+        if self.written_by_call is None:
+            return
+        if store := self.stores.of(key) if isinstance(key, Buffer) else self.stores.get(key):
+            self._before_writes_by_call([(store, store.whole if index is None else store.element(index), None)])
 
-    def show_annexed_gradients(self) -> None:
-        """A `grad_for` function, which knows of no annex, is about to read the gradients of what its block wrote."""
-        for field, structure in annexes.hand_over_those_apart():
-            cells = self.stores.of(structure)
-            if any(part[0] is cells for step in self.python.usage.steps_on(cells) for part in step.touches.reads):
-                reason = (
-                    f"`{field.name}.grad` shares its cells with other fields, and activates some for a `grad_for` "
-                    "function. The gradient of a loop over those cells may be wrong."
-                )
-                self._registry.warn(reason, self._where, f"Place it with `{field.name}`, or in a tree of its own.")
+    def before_launch_by_call(self, launch: Launch) -> None:
+        self._before_writes_by_call(launch.touches(self.stores, with_needs=False).writes)
 
-    def _descend(self, backward: Callable[[], None], put_back_gradients: Command | None) -> None:
-        self.is_descending = True
+    def run_adjoint_for_call(self, launch: Launch, run: Command) -> None:
+        """Carries out a `kernel.grad()` call of a `grad_for` function."""
+        with self._loan.suspended():
+            if self._backup:
+                self._backup.before_adjoint(launch, launch.touches(self.stores, with_needs=False))
+            run()
+
+    def _before_writes_by_call(self, parts: Sequence[Part]) -> None:
+        """The way down is to keep what is written, unless it is refused."""
+        assert self.written_by_call is not None
+        self.written_by_call += parts
+        if self._backup:
+            self._backup.before_writes(parts)
+
+    def _descend(self, backward: Callable[[], None], backup: GradientBackup | None) -> None:
+        self.is_descending, self._backup = True, backup
         try:
             with status.read_afterwards(), self.python.without_leftovers(self._registry.leftovers):
                 backward()
             self.python.end_descent()
             annexes.hand_over()
         except Exception:
-            if put_back_gradients:
-                put_back_gradients()
+            if backup:
+                backup.put_back()
             raise
         finally:
-            self.is_descending = False
+            self.is_descending, self._backup = False, None
             annexes.empty()
             sparse_copies.clear_inactive_gradients()
         self._metrics.launches.update(self._adjoints[1])
         self.python.after_descent()
 
-    def _call_back(self, position: int, with_records: list[LaunchStep]) -> None:
+    def _call_back(self, position: int, with_records: list[LaunchStep], apart: set[Buffer]) -> None:
         """Runs Taichi's own adjoint, or the user's `grad_for` function, of one call. What that writes stays."""
         function, args = self._calls[position]
         if hasattr(function, "grad"):
             self._registry.pending.make_latest([(step.launch, step.recorded) for step in with_records])
-            self.written_by_call = [] if self.tape.restores_memory else None
-            lost = set(self._lost)
-            self.show_annexed_gradients()
+            self.written_by_call = [] if self.tape.restores_memory or self._backup else None
+            lost, self._loan = set(self._lost), Loan(self.stores, apart)
             try:
+                self._loan.lend()
                 function.grad(*args)
             finally:
+                self._loan.take_back()
+                self._loan = Loan(self.stores)
                 written, self.written_by_call = self.written_by_call, None
                 self.tape.keep_written(part for part in written or () if not part[0].is_destroyed)
             if self._registry.runtime.prog is None or self._still_needs(self._lost - lost, position):
@@ -294,32 +308,6 @@ class Journal:
             return False
         steps = itertools.takewhile(lambda step: step.key != (CallStep, position), self.tape.steps)
         return any(step.uses(stores) and (step.has_adjoint or self.tape.restores_memory) for step in steps)
-
-    def _save_gradients(self) -> Command:
-        """Returns the command that puts back all those that the way down may change."""
-        gradients = Snapshot()
-        of_elements = [(element, element.gradient()) for element in self.python.elements() if not element.is_destroyed]
-        for step in self.tape.steps:
-            for store, box, op in (*step.touches.reads, *step.touches.writes):
-                if store.is_structure or store.is_destroyed or not isinstance(store, HostStore):
-                    continue
-                if isinstance(step, LaunchStep) and op and op.buffer.grad:
-                    gradients.save(self.stores.of(op.buffer.grad, step.launch.array_of(op.buffer.grad)), box)
-                elif isinstance(step, SolveStep) and (gradient := self.stores.gradient_of(store)):
-                    gradients.save(gradient, box)
-        if any(isinstance(step, CallStep) for step in self.tape.steps):  # a `grad_for` function may write to any
-            for store in map(self.stores.of, fields.catalogue().gradients()):
-                gradients.save(store, store.whole)
-
-        def put_back() -> None:
-            run_each(gradients.restoring())
-            for element, old in of_elements if self._registry.runtime.prog else ():
-                if not element.is_destroyed and element.gradient() != old:
-                    element.take_gradient()  # a plain write would activate its cell
-                    if old:
-                        element.add_gradient(old)
-
-        return put_back
 
 
 def fields_are_gone() -> AdstackError:

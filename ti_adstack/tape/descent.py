@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ti_adstack.executor.commands import Command, run_each
+from ti_adstack.executor.commands import Command
 from ti_adstack.memory.parts import Covers, Part
 from ti_adstack.memory.snapshots import Snapshot
-from ti_adstack.memory.stores import Copy, Store, restoring
+from ti_adstack.memory.stores import Copy, Store, restoring, sparing
 from ti_adstack.passes.analysis import boxes
 from ti_adstack.passes.analysis.boxes import Box
 from ti_adstack.tape import checkpoints
@@ -45,6 +45,7 @@ class Descent:
         for store, box in self._changed_parts:
             if not store.is_destroyed:
                 finals.extend(store, box)
+        finals.copies = [sparing(copy) for copy in finals.copies]
         return finals
 
     def forecast(self) -> Forecast | None:
@@ -115,7 +116,7 @@ class Descent:
                 yield from entry.step.backward()
                 continue
             early, late = entry.split_log()
-            yield from entry.step.unwind(early, [_sparing_gradients(c) if c.store.is_structure else c for c in late])
+            yield from entry.step.unwind([sparing(c) for c in early], [sparing(c, with_own=True) for c in late])
             entry.log = ()
 
     def _segment(self, segment: Segment, stretch: Stretch | None) -> Iterator[Command]:
@@ -186,15 +187,3 @@ def _gradients_at_risk(segment: Segment) -> list[Part]:
     written.add([(field, field.whole, None) for store in list(written) for field in store.inside])
     gradients = (store for store in written if store.is_gradient and not store.is_destroyed)
     return [(store, box, None) for store in gradients for box in written.inside(store, store.whole)]
-
-
-def _sparing_gradients(cells: Copy) -> Copy:
-    """Taking away the cells that a step activated must not take the gradients of their starting values."""
-
-    def restore() -> None:
-        gradients = [field.aside(field.whole) for field in cells.store.inside if field.is_gradient]
-        run_each(copy.save for copy in gradients)
-        cells.restore()
-        run_each(restoring(gradients))
-
-    return cells._replace(restore=restore)

@@ -65,9 +65,9 @@ class ElementHooks(TapeHooks):
             with ONE_AT_A_TIME:
                 if journal.host_tape is state.runtime().target_tape is tape:  # another thread may have closed it
                     return journal.write_element(element, value, state.runtime().grad_replaced, write)
-        write()
         if journal:
-            journal.note_write_by_call(key, index)
+            journal.before_write_by_call(key, index)
+        write()
 
     def current_carriers(self) -> Carriers | None:
         floats = getattr(state.runtime().target_tape, "adstack_floats", None)
@@ -80,7 +80,7 @@ class ElementHooks(TapeHooks):
         registry.overwrites.backlog.append(Put((key,), (), fingerprint([value]), (), calling_line()))
         registry.leftovers.forget([key])
         if journal:
-            journal.note_write_by_call(key)
+            journal.before_write_by_call(key)
         is_taped = journal and journal.host_tape is state.runtime().target_tape and journal.python.has_touched(key)
         return bool(is_taped or self.script or self.mode or self.watcher)
 

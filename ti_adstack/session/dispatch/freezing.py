@@ -70,5 +70,5 @@ class FreezeHooks(LaunchHooks):
             return journal.launch_all(launches, runtime.grad_replaced)
         if journal and journal.written_by_call is not None:
             for launch in launches:
-                journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
+                journal.before_launch_by_call(launch)
         untaped()()

@@ -79,7 +79,7 @@ class LaunchHooks(TapeHooks):
             if journal is None or journal.host_tape is not tape:
                 journal = self.journal_for(tape, launch)
         elif journal and journal.written_by_call is not None:
-            journal.written_by_call += launch.touches(journal.stores, with_needs=False).writes
+            journal.before_launch_by_call(launch)
         if journal and tape is not None:
             if not runtime.grad_replaced:
                 return journal.launch(launch, False, True, args)
@@ -112,10 +112,9 @@ class LaunchHooks(TapeHooks):
         if self.mode or self.is_inner_adjoint(launch):
             (self.mode or self.nested_mode()).run_adjoint(launch, args)
             return
-        descending = self._journal if self._journal and self._journal.is_descending else None
-        bare.run_adjoint(launch, args, self.registry, self.metrics, descending is not None)
-        if descending:
-            descending.show_annexed_gradients()
+        journal = self._journal if self._journal and self._journal.is_descending else None
+        run = functools.partial(bare.run_adjoint, launch, args, self.registry, self.metrics, journal is not None)
+        journal.run_adjoint_for_call(launch, run) if journal else run()
 
     def run_graph(self, calls: graphs.GraphCalls, run: Callable[[], None]) -> None:
         """Runs a `ti.graph`. Where anything must see its launches, they are made one by one."""

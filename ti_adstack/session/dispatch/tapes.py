@@ -72,10 +72,11 @@ class TapeHooks(ModeSwitch, Watching):
     def journal_for(self, tape: Any, launch: Launch) -> Journal | None:
         """The journal for a launch on this Tape.
 
-        A Tape gets one at its first launch that we differentiate, or that leaves records for a `grad_for`.
+        A Tape gets one at its first launch that we differentiate, or whose `grad_for` needs records or a `Loan`.
         """
-        instance = launch.instance
-        is_wanted = instance.is_ours and (not state.runtime().grad_replaced or launch.case.model.leaves_records)
+        instance, model = launch.instance, launch.case.model
+        is_served = model.leaves_records or any(buffer.is_apart_from_grad for buffer in model.written)
+        is_wanted = instance.is_ours and (not state.runtime().grad_replaced or is_served)
         return self.journal_of(tape, instance if is_wanted else None)
 
     def journal_for_solve(self, kernel: Any = None) -> Journal | None:

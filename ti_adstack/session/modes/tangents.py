@@ -331,10 +331,9 @@ class TangentMode(Mode):
             twins.write_element(self.stores.of(self.views.memory(home)), box, value)
         clear, journal = functools.partial(twins.write_element, tangent, box, 0.0), self._session.journal
         if journal is None or journal.host_tape is not runtime.target_tape:
-            clear()
-            return (
-                journal.note_write_by_call(tangent.array.key if tangent.array else tangent.buffer) if journal else None
-            )
+            if journal:
+                journal.before_write_by_call(tangent.array.key if tangent.array else tangent.buffer)
+            return clear()
         cut = None if runtime.grad_replaced or store.is_gradient else self._cut(store, box)
         key = (tangent, box, cut is None)
         journal.put(key, lambda: Step(Touches(writes=[(tangent, box, None)]), clear, cut, key), runtime.grad_replaced)
