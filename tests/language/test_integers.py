@@ -106,3 +106,17 @@ def test_the_indices_of_ndrange_have_the_type_of_its_bounds(each, dtype, numpy_t
         look_up(64)
     i, j = np.indices((64, 64), numpy_type)
     close(table.grad.to_numpy(), np.bincount(((i * 73856093 ^ j * 19349663) % 7).ravel()))
+
+
+def test_a_sum_wraps_before_it_is_widened(each):
+    weights, loss = filled(np.ones(37)), scalar()
+
+    @ti.kernel
+    def weigh(start: ti.i32):
+        for i in weights:
+            loss[None] += weights[i] * (3 * ti.i64(start + i) + 1)
+
+    with ti.ad.Tape(loss):
+        weigh(2**31 - 6)
+    wrapped = (2**31 - 6 + np.arange(37)).astype(np.int32)
+    close(weights.grad.to_numpy(), 3.0 * wrapped + 1)

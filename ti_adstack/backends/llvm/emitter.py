@@ -24,6 +24,8 @@ class Emitter:
         self.f, self.frame, self.vectorised, self.chooser = f, frame, vectorised, chooser
         self.values: dict[Value, Operand] = {}
         self.strides: dict[Value, int] = {}  # of linear values
+        # The lanes of those that come from a cast. They are linear unless it wrapped, which a valid index does not.
+        self._widened: dict[Value, Operand] = {}
         self.varying: set[Value] = set()  # linear ones too
         self.blocks: set[Value] = set()
         self.places: set[Value] = set()
@@ -41,6 +43,8 @@ class Emitter:
 
     def vector(self, value: Value) -> Operand:
         assert self.lanes
+        if value in self.varying and value in self._widened:
+            return self._widened[value]
         spread = self.f.splat(self[value], self.lanes.width)
         if stride := self.strides.get(value):
             return self.f.binary("add", spread, sequence(spread.element, (k * stride for k in range(spread.lanes))))
@@ -90,6 +94,8 @@ class Emitter:
             if (stride := self._stride(op)) is None:
                 return arithmetic.emit(self.f, op, [self.vector(arg) for arg in op.args])
             self.strides[result] = stride
+            if op.operator is Operator.CAST or any(arg in self._widened for arg in op.args):
+                self._widened[result] = arithmetic.emit(self.f, op, [self.vector(arg) for arg in op.args])
         return arithmetic.emit(self.f, op, [self[arg] for arg in op.args])
 
     def _stride(self, op: Op) -> int | None:
