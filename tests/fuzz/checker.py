@@ -48,7 +48,10 @@ class Checker:
 
         def call(function, *extra):
             worker = self._workers[case.mode, function, "gpu" in case.setting]  # A process knows one device.
-            return worker.call(function, path, case.setting, *extra, wear=1 / mode.lifetime)
+            result = worker.call(function, path, case.setting, *extra, wear=1 / mode.lifetime)
+            if isinstance(result, Outcome) and result.status == "failed":
+                worker.close()  # It may have spoiled the fields that later programs share.
+            return result
 
         path.write_text(case.source)
         if not mode.on_stock:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ti_adstack.capture.aborts import aborting_construct
-from ti_adstack.capture.miscompiled import caches_an_element_twice
+from ti_adstack.capture.miscompiled import miscompiled_construct
 from ti_adstack.compile.instance import Instance
 from ti_adstack.compile.model import Model
 from ti_adstack.compile.runnable import runs_on_llvm
@@ -28,7 +28,7 @@ def choose_unanalysed(instance: Instance, program_has_gradients: bool) -> Choice
     options = instance.options
     if not instance.is_ours:
         return Choice(False, "its gradient is Taichi's own")
-    if options.forward == "always" or options.deterministic or instance.takes_derivatives or _is_miscompiled(instance):
+    if options.forward == "always" or options.deterministic or instance.takes_derivatives or _miscompiled(instance):
         return None
     if kernels.is_taichis_own(instance.kernel):
         return Choice(False, "it is part of Taichi")
@@ -85,13 +85,13 @@ def _why_taichis_would_not_do(instance: Instance, model: Model, records: bool, i
         return "check_races=True was asked for, and its iterations may race"
     if construct := aborting_construct(instance.trace):
         return f"Taichi aborts on some {construct}"
-    if _is_miscompiled(instance):
-        return "Taichi miscompiles loops that use a vector both whole and by component"
+    if construct := _miscompiled(instance):
+        return f"Taichi miscompiles {construct}"
     return None
 
 
-def _is_miscompiled(instance: Instance) -> bool:
-    return bool(instance.seen and caches_an_element_twice(instance.seen))
+def _miscompiled(instance: Instance) -> str | None:
+    return miscompiled_construct(instance.seen) if instance.seen else None
 
 
 def _rounds(model: Model) -> bool:
