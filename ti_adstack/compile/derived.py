@@ -155,7 +155,7 @@ class DerivedInstance(Instance):
         program, fixes_order = pipeline.prepare(
             lowered.program, repeatable, context.check_bounds, context.options, stored, again
         )
-        if has_tangents:
+        if has_tangents or recipe.only_tangents:  # which, with none, leaves nothing to do
             by_active = {cast.active: cast for cast in casts.values()}
             # The passes may have added fields of their own, for the splits of stored factors.
             by_active |= self._cast(b for b in program.buffers() if b.is_hidden and b not in by_active)

@@ -218,3 +218,17 @@ def test_a_refusal_of_an_inner_tape_speaks_of_the_users_budget(start):
         run(8000)
     [advised] = [int(word) for word in refusal.value.fix.split() if word.isdigit()]
     assert advised > 8000
+
+
+def test_the_grad_of_a_kernel_with_no_gradient_repeats_none_of_its_writes(installed):
+    counts, loss = ti.field(int, 3), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def tally():
+        for i in counts:
+            counts[i] += i
+
+    with ti.ad.Tape(loss):
+        tally()
+        tally.grad()
+    assert counts.to_numpy().tolist() == [0, 1, 2]
