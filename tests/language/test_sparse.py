@@ -392,3 +392,30 @@ def test_a_float_that_python_reads_from_an_inactive_cell_is_not_visited_by_earli
         loss[None] += 5 * grid[7, 7]
     active = 1 if tree == "bitmasked" else 4
     assert (weight.grad[None], grid.grad[0, 0], grid.grad[7, 7]) == (3 + active, 2, 5)
+
+
+@pytest.mark.parametrize(
+    ("orders", "leaf"), [("a local product", "dense"), ("an atomic product", "bitmasked"), ("deterministic", "dense")]
+)
+def test_a_loop_that_runs_in_order_visits_no_block_that_it_activates(orders, leaf, backend):
+    grid = placed(getattr(ti.root.pointer(ti.i, 4), leaf)(ti.i, 2))
+    rate, product, loss = scalar(), scalar(), scalar()
+    rate[None], product[None], grid[0], grid[1] = 1.5, 1, 1, 1
+
+    @ti_adstack.differentiable(backend=backend, deterministic=orders == "deterministic")
+    @ti.kernel
+    def spread():
+        local = 1.0
+        for i in grid:
+            grid[(i + 2) % 8] += rate[None]
+            if ti.static(orders == "a local product"):
+                local *= rate[None]
+            if ti.static(orders == "an atomic product"):
+                ti.atomic_mul(product[None], rate[None])
+            loss[None] += rate[None]
+        loss[None] += local * product[None]
+
+    with ti.ad.Tape(loss):
+        spread()
+    close(grid.to_numpy(), [1, 1, 1.5, 1.5, 0, 0, 0, 0])
+    close(rate.grad[None], 2 if orders == "deterministic" else 2 + 2 * 1.5)

@@ -191,7 +191,8 @@ class _Lowering(Expressions):
             return self.scoped(variables, carried, lambda: iteration(index))
 
         like = Loop(_source(node, "for", self), guarded=breaks)
-        self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, like, node.cells))
+        visits = recipes.cells_to_visit(b, node.cells, trace.may_change_its_cells(node))
+        self.unpack(variables, recipes.loop_nest(b, extents, self.pack(variables), body, like, visits))
         self.locals.pop(node.running, None)
 
     def parallel_loop(

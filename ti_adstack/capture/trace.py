@@ -253,6 +253,15 @@ def written_by(node: Node) -> Sequence[Buffer]:
     return root.buffers if isinstance(root, Global) else ()
 
 
+def may_change_its_cells(loop: For) -> bool:
+    """Whether a loop over active cells may activate or deactivate any in the same tree."""
+    return loop.cells is not None and any(
+        (isinstance(node, CellCall) and node.container.structure is loop.cells.structure)
+        or any(buffer.structure is loop.cells.structure for buffer in written_by(node))
+        for node in walk([loop.body])
+    )
+
+
 def is_pure(statements: Sequence[Node]) -> bool:
     """Whether statements leave memory alone and read nothing that has a gradient."""
     return not any(

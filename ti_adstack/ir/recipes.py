@@ -8,10 +8,10 @@ import numpy as np
 
 from ti_adstack.ir import types
 from ti_adstack.ir.builder import Builder
-from ti_adstack.ir.nodes import Buffer, Const, Container, Value, const, i32
+from ti_adstack.ir.nodes import Buffer, Const, Container, Space, Value, const, i32
 from ti_adstack.ir.operators import Operator
-from ti_adstack.ir.ops import Cell, CellAction, Custom, KnownRule, Loop, Parallel, Scalar
-from ti_adstack.ir.types import I32, Type
+from ti_adstack.ir.ops import Cell, CellAction, Custom, Keep, KnownRule, Loop, Parallel, Scalar
+from ti_adstack.ir.types import BOOL, I32, Type
 
 # Taichi multiplies out a float exponent that is a whole number up to this.
 _LARGEST_UNROLLED_POWER = 32
@@ -137,12 +137,47 @@ def flat_index(b: Builder, index: Sequence[Value], extents: Sequence[Value]) -> 
 
 def is_active(b: Builder, container: Container, index: Sequence[Value], finer: Container | None = None) -> Value:
     """`index` counts the cells of `container`, or those of a `finer` one below it."""
-    gate, finer = container.gate, finer or container
-    places = [finer.axes.index(axis) for axis in gate.axes]
-    coarse = [b.floordiv(index[k], finer.shape[k] // extent) for k, extent in zip(places, gate.shape, strict=True)]
+    gate = container.gate
+    coarse = _cell_above(b, gate, finer or container, index)
     if gate.kind == "dynamic":
         return b.lt(coarse[gate.growing], _length(b, gate, coarse))
     return b.ne(b.op(Cell(CellAction.IS_ACTIVE, gate, len(coarse)), coarse, [I32])[0], 0)
+
+
+def cells_to_visit(
+    b: Builder, cells: Container | None, changes_them: bool, may_be_differentiated: bool = True
+) -> Callable[[Sequence[Value]], Value] | None:
+    """The test for a serial loop that stands for one over these active cells, and starts now.
+
+    Taichi lists the blocks first, so those that the body activates are not visited. Only in the last node does it look
+    at a cell when it gets there.
+    """
+    if cells is None:
+        return None
+    is_tested_late = cells.kind in ("bitmasked", "pointer")
+    above = cells.parent if is_tested_late else cells
+    if not (changes_them and above and above.gate.kind != "dense"):
+        return lambda index: is_active(b, cells, index)
+    gate = above.gate
+    listed = Buffer("listed", BOOL, tuple(map(i32, gate.shape)), Space.SCRATCH)
+
+    def note(index: Sequence[Value], _: Sequence[Value]) -> list[Value]:
+        b.store(listed, index, is_active(b, gate, index))
+        return []
+
+    loop_nest(b, listed.shape, [], note)
+
+    def visits(index: Sequence[Value]) -> Value:
+        is_listed = b.load(listed, _cell_above(b, gate, cells, index))
+        [is_listed] = b.op(Keep(), [is_listed], [BOOL]) if may_be_differentiated else [is_listed]
+        return b.and_(is_listed, is_active(b, cells, index)) if is_tested_late else is_listed
+
+    return visits
+
+
+def _cell_above(b: Builder, gate: Container, finer: Container, index: Sequence[Value]) -> list[Value]:
+    places = [finer.axes.index(axis) for axis in gate.axes]
+    return [b.floordiv(index[k], finer.shape[k] // extent) for k, extent in zip(places, gate.shape, strict=True)]
 
 
 def _length(b: Builder, lists: Container, entry: Sequence[Value]) -> Value:
@@ -160,15 +195,15 @@ def loop_nest(
     inits: Sequence[Value],
     body: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
     like: Loop | None = None,
-    cells: Container | None = None,
+    visits: Callable[[Sequence[Value]], Value] | None = None,
 ) -> Sequence[Value]:
-    """Serial loops, outermost first, around `body(indices, carried)`; over active cells only, if any are given."""
+    """Serial loops, outermost first, around `body(indices, carried)`. They skip any index that fails `visits`."""
 
     def level(index: list[Value], carried: Sequence[Value]) -> Sequence[Value]:
         if len(index) < len(extents):
             return b.loop(extents[len(index)], carried, lambda trip, *inner: level([*index, trip], inner), like)
-        if cells:
-            return b.branch(is_active(b, cells, index), lambda: body(index, carried), lambda: carried)
+        if visits:
+            return b.branch(visits(index), lambda: body(index, carried), lambda: carried)
         return body(index, carried)
 
     return level([], inits)

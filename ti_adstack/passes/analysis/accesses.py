@@ -96,5 +96,15 @@ def is_in_own_cell(op: Op, task: Op, container: Container) -> bool:
     )
 
 
+def changes_its_cells(task: Parallel) -> bool:
+    """Whether a loop over active cells may activate or deactivate any in the same tree."""
+    return task.cells is not None and any(
+        op.buffer is task.buffer
+        or (op.buffer.structure is task.buffer and not is_in_own_cell(op, task, op.buffer.container))
+        for op in task.nested()
+        if op.writes
+    )
+
+
 def _is_selected_by_launch(terms: dict[Value, int], affine: Affine, intervals: Intervals) -> bool:
     return bool(terms) and all(intervals.follows_launch(atom) and not affine.changes_with(atom) for atom in terms)

@@ -9,6 +9,7 @@ from ti_adstack.ir.operators import Operator
 from ti_adstack.ir.ops import Accumulate, Atomic, If, Load, Loop, Parallel, WarpSum, Worker
 from ti_adstack.ir.rewriter import Rewriter
 from ti_adstack.ir.types import BOOL, F32, I32
+from ti_adstack.passes.analysis.accesses import changes_its_cells
 from ti_adstack.passes.transforms.copies import BinnedRecipient, CopiedRecipient
 from ti_adstack.passes.transforms.schedule import AdditionMode, AdditionPlan, Recipient, Scheduler
 from ti_adstack.passes.transforms.sums import ExactSum, Sum
@@ -102,9 +103,8 @@ class _Scheduling(Rewriter):
     def parallel(self, op: Parallel) -> Sequence[Value]:
         extents = self.map(op.args)
         if op in self.alone:
-            return recipes.loop_nest(
-                self.b, extents, [], lambda index, _: self.inline(op.body, index), Loop(), op.cells
-            )
+            visits = recipes.cells_to_visit(self.b, op.cells, changes_its_cells(op), may_be_differentiated=False)
+            return recipes.loop_nest(self.b, extents, [], lambda index, _: self.inline(op.body, index), Loop(), visits)
         reach = max(
             (choice.reach for choice in self.choices.values() if choice.mode is AdditionMode.BANDED), default=None
         )

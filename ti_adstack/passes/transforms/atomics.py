@@ -113,4 +113,5 @@ class _Resolver(Rewriter):
             return [self.b.add(total, term) for total, term in zip(sums, self.inline(op.body, index), strict=True)]
 
         zeros = [const(result.type, 0) for result in op.results]
-        return recipes.loop_nest(self.b, self.map(op.args), zeros, body, Loop(), op.cells)
+        visits = recipes.cells_to_visit(self.b, op.cells, accesses.changes_its_cells(op))
+        return recipes.loop_nest(self.b, self.map(op.args), zeros, body, Loop(), visits)

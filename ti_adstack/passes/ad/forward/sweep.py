@@ -19,6 +19,7 @@ from ti_adstack.ir.ops import Atomic, Cell, Custom, Foreign, Keep, KnownRule, Lo
 from ti_adstack.passes.ad import rules
 from ti_adstack.passes.ad.forward import custom, decompositions, memory
 from ti_adstack.passes.ad.forward.state import ForwardSweep, TangentDirection
+from ti_adstack.passes.analysis.accesses import changes_its_cells
 from ti_adstack.passes.transforms.cleanup import remove_dead_code
 
 
@@ -148,7 +149,8 @@ class _Sweep(ForwardSweep):
             return [b.add(total, term) for total, term in zip(sums, self._run(op.body, slots, index), strict=True)]
 
         zeros = [const(value.type, 0) for value in (*op.results, *(op.results[position] for position, _ in slots))]
-        return recipes.loop_nest(b, self.map(op.args), zeros, body, Loop(), op.cells)
+        visits = recipes.cells_to_visit(b, op.cells, changes_its_cells(op))
+        return recipes.loop_nest(b, self.map(op.args), zeros, body, Loop(), visits)
 
 
 def _can_award_later(task: Parallel, atomics: Sequence[Op]) -> bool:
