@@ -128,7 +128,8 @@ def test_another_thread_works_on_fields_of_its_own(swings, style):
             swings.step()
         if thread.ident:
             thread.join(60)
-            assert results == [(9, 9)] and swings.other[0] == 9
+            # The Tape may have recorded the launch, and then undoes it for a while on its way down.
+            assert len(results) == 1 and set(results[0]) <= {3, 9} and swings.other[0] == 9
         swings.check_right()
         swings.check_steps(2)
 
@@ -146,6 +147,20 @@ def in_thread(function):
     thread.join(60)
     assert not thread.is_alive()
     return errors
+
+
+def test_the_way_down_undoes_another_threads_launch_only_for_a_while(swings):
+    @ti.ad.grad_replaced
+    def block():
+        pass
+
+    ti.ad.grad_for(block)(lambda: in_thread(lambda: seen.append(swings.other[0])))
+    swings.other[0], seen = 3, []
+    with ti.ad.Tape(swings.loss):
+        swings.score(1.0)
+        block()
+        assert not in_thread(swings.square_other)
+    assert (seen, swings.other[0]) == ([3], 9)
 
 
 def test_a_tape_of_a_second_thread_is_refused_and_spoils_nothing(swings):
